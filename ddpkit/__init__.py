@@ -1,0 +1,1 @@
+"""Debug PyTorch distributed hangs from Jupyter."""

@@ -1,0 +1,27 @@
+"""Frozen records of what ranks did, whatever the source. Everything else reads these."""
+
+from ddpkit.trace.records import (
+    DEFAULT_GROUP,
+    GROUP_CREATION,
+    Collective,
+    Expiry,
+    Failure,
+    RankSnapshot,
+    Site,
+    Span,
+    Timeout,
+    Trace,
+)
+
+__all__ = [
+    "DEFAULT_GROUP",
+    "GROUP_CREATION",
+    "Collective",
+    "Expiry",
+    "Failure",
+    "RankSnapshot",
+    "Site",
+    "Span",
+    "Timeout",
+    "Trace",
+]

@@ -1,0 +1,186 @@
+"""The records. Ranks are global, and times are seconds on the world's clock."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ddpkit.display import Displayed
+
+DEFAULT_GROUP = "default"
+# Every rank must call new_group in the same order, so those calls form a queue of their own.
+GROUP_CREATION = "creation"
+
+# "held" calls are issued, but guard mode keeps them from the back end until their peers match.
+CallState = Literal["upcoming", "held", "started", "finished", "failed"]
+# "unknown" is for logs and dumps, which do not show what a rank was doing.
+RankState = Literal["idle", "running", "paused", "delayed", "waiting", "failed", "dead", "unknown"]
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A line of code. `file` is a path, or a label such as `cell [3]`."""
+
+    file: str
+    line: int
+    function: str = ""
+    library: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Collective:
+    """One rank's side of a collective, a send or a recv."""
+
+    rank: int
+    id: int  # rises with each call that this rank issues
+    group: str
+    seq: int | None  # position in the group, from 1; None for send and recv
+    op: str
+    state: CallState
+
+    shapes: tuple[tuple[int, ...], ...] = ()
+    dtype: str | None = None
+    reduce_op: str | None = None
+    root: int | None = None
+    sizes: tuple[int, ...] = ()  # the element counts that all members must agree on
+    sends: tuple[int, ...] = ()  # all_to_all: elements for each member
+    receives: tuple[int, ...] = ()  # all_to_all: elements from each member
+    members: tuple[int, ...] = ()  # new_group: the ranks asked for
+    numel_in: int | None = None
+    numel_out: int | None = None
+
+    peer: int | None = None  # None in a recv from any source, until it is matched
+    tag: int | None = None
+    turn: int | None = None  # the nth send to, or recv from, this peer with this tag
+
+    site: Site | None = None  # the user's innermost line
+    callers: tuple[Site, ...] = ()  # the user's lines around it, innermost first
+    via: str | None = None  # the library function that the user's line called
+    issuer: str = "user"  # or "DDP constructor", "buffer broadcast", "gradient bucket 0", ...
+    iteration: int | None = None  # of the DDP model that issued it, from 1
+    visit: int | None = None  # how often the cell has made this call from this line
+    blocking: bool = False  # known to be waited for at once
+
+    issued_at: float | None = None
+    started_at: float | None = None
+    blocked_at: float | None = None  # when the rank began to wait for it
+    finished_at: float | None = None
+    waited: float | None = None  # on the timeout clock, until it finished or until now
+    timeout: float | None = None
+
+    @property
+    def unfinished(self) -> bool:
+        return self.state in ("held", "started")
+
+    @property
+    def point_to_point(self) -> bool:
+        return self.op in ("send", "recv")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """An exception on a rank, or the end of its process."""
+
+    summary: str  # "ValueError: no data", "killed by SIGKILL"
+    traceback: str = ""
+    site: Site | None = None
+    at: float | None = None
+    in_collective: bool = False  # the back end raised it, perhaps only because a peer was gone
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Span:
+    """A stretch of one rank's time. Waits are not spans: each Collective holds its own."""
+
+    kind: Literal["cell", "paused", "delayed", "sleep", "fault"]
+    start: float
+    end: float
+    site: Site | None = None
+    label: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RankSnapshot:
+    """Where one rank stands, and what it has issued."""
+
+    rank: int
+    state: RankState
+    pid: int | None = None
+    since: float | None = None
+    site: Site | None = None
+    stack: tuple[Site, ...] = ()  # innermost first, library frames included
+    # Why the process does not answer: "stopped by SIGSTOP", "not responding".
+    unresponsive: str | None = None
+
+    awaiting: tuple[int, ...] = ()  # ids of its calls; it moves on when any one finishes
+    may_wake: bool = False  # a deadline or another thread may end the wait
+    upcoming: Collective | None = None  # the call that it is paused or delayed before
+    wakes_in: float | None = None  # what is left of a delay or of ddpkit.sleep
+
+    cell: int | None = None  # the cell that it is in
+    finished_cells: tuple[int, ...] = ()  # cells that it ended and that other ranks are still in
+    exited: bool = False  # its script ended, or it destroyed its process group
+    failure: Failure | None = None
+
+    collectives: tuple[Collective, ...] = ()  # all unfinished and the latest finished, by id
+    dropped: int = 0  # older finished calls that are no longer kept
+    last_seq: Mapping[str, int] = field(default_factory=dict)  # last issued, by group
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def queue(self) -> list[Collective]:
+        """Its unfinished calls, oldest first."""
+        return [call for call in self.collectives if call.unfinished]
+
+    @property
+    def awaited(self) -> list[Collective]:
+        """The calls that it is blocked in."""
+        return [call for call in self.collectives if call.id in self.awaiting]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timeout:
+    """One watchdog timeout, with the fields that NCCL prints. None means unknown."""
+
+    rank: int | None
+    printed_rank: int | None
+    group: str | None
+    seq: int | None
+    op: str | None
+    timeout_ms: int | None
+    numel_in: int | None = None
+    numel_out: int | None = None
+    last_enqueued: int | None = None
+    last_completed: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Expiry:
+    """The moment that a live timeout expired, kept because the ranks can move on afterwards."""
+
+    at: float
+    overdue: tuple[Collective, ...]
+    ranks: tuple[RankSnapshot, ...]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Trace(Displayed, view="trace"):
+    """A whole world at one moment, with its recent history."""
+
+    origin: Literal["live", "log", "dump"] = "live"
+    world_size: int | None
+    ranks: tuple[RankSnapshot, ...]  # indexed by rank
+    groups: Mapping[str, tuple[int, ...]]  # members, in the order of their group ranks
+    backend: str | None = None
+    mode: Literal["guard", "observe"] | None = None
+    now: float | None = None
+    timeout: float | None = None
+    timeout_in: float | None = None  # until the oldest unfinished call times out
+    clock_running: bool = False
+    timeouts: tuple[Timeout, ...] = ()
+    expiries: tuple[Expiry, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)  # text by Site.file

@@ -1,0 +1,1 @@
+"""Text, HTML, plots and widgets. Views only read records."""

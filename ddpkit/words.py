@@ -1,0 +1,41 @@
+"""How ranks, counts and durations are spelt, everywhere."""
+
+from collections.abc import Iterable
+
+
+def ranges(ranks: Iterable[int]) -> str:
+    """Fold ranks into text: `0-3`, `0,1,3`."""
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    return ",".join(
+        f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs
+    )
+
+
+def name_ranks(ranks: Iterable[int], singular: str = "", plural: str = "") -> str:
+    """`rank 2` or `ranks 0,1,3`, followed by the verb that agrees with it."""
+    distinct = set(ranks)
+    noun, verb = ("rank", singular) if len(distinct) == 1 else ("ranks", plural or singular)
+    return f"{noun} {ranges(distinct)} {verb}".rstrip()
+
+
+def name_group(group: str) -> str:
+    return "default group" if group == "default" else f"group {group}"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def ordinal(number: int) -> str:
+    suffix = "th" if 10 < number % 100 < 14 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number}{suffix}"
+
+
+def duration(seconds: float) -> str:
+    """Seconds, the unit that timeouts are set in."""
+    return f"{seconds:,.0f} s" if seconds >= 10 else f"{round(seconds, 2):g} s"
