@@ -80,6 +80,12 @@ class Collective:
     def point_to_point(self) -> bool:
         return self.op in ("send", "recv")
 
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """What the calls that pair up must have in common."""
+        op = "send" if self.point_to_point else self.op
+        return (op, self.sizes, self.dtype, self.reduce_op, self.root, self.members)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Failure:
@@ -178,6 +184,7 @@ class Trace(Displayed, view="trace"):
     backend: str | None = None
     mode: Literal["guard", "observe"] | None = None
     now: float | None = None
+    since: float | None = None  # the latest run or cancel; what finished before it is past
     timeout: float | None = None
     timeout_in: float | None = None  # until the oldest unfinished call times out
     clock_running: bool = False

@@ -1,0 +1,170 @@
+"""Ranks that wait for a call that will never come: its rank has ended, or waits for them."""
+
+from ddpkit.diagnosis import lessons
+from ddpkit.diagnosis.causes import Cause, parting
+from ddpkit.diagnosis.mismatch import CREATE_ALIKE
+from ddpkit.diagnosis.pairing import position
+from ddpkit.diagnosis.report import Finding, Mark
+from ddpkit.diagnosis.sides import (
+    Side,
+    describe,
+    marks,
+    matched_before,
+    minority,
+    passes_note,
+    place,
+    queued_behind,
+    ranks_of,
+    split,
+)
+from ddpkit.diagnosis.waits import Waits
+from ddpkit.trace import Collective
+from ddpkit.words import name_ranks
+
+# A back end may let some members of these finish before the others have arrived.
+BUFFERED_OPS = {"broadcast", "reduce", "gather", "scatter", "new_group"}
+
+
+def find_missing(waits: Waits, patient: bool) -> list[Finding]:
+    by_cause: dict[tuple[str, frozenset[int]], list[Collective]] = {}
+    for side in split(
+        map(waits.call_of, waits.stuck), lambda c: (position(c), waits.ranks[c.rank].cell)
+    ):
+        need, cell = waits.need(side[0]), waits.ranks[side[0].rank].cell
+        ended = frozenset(rank for rank in need.absent if waits.has_ended(rank, cell))
+        if ended and not need.mismatched and (ended == need.absent or not need.any_one):
+            by_cause.setdefault((side[0].group, ended), []).extend(side)
+    return [
+        _missing(waits, calls, sorted(ended), patient) for (_, ended), calls in by_cause.items()
+    ]
+
+
+def _missing(waits: Waits, awaited: Side, ended: list[int], patient: bool) -> Finding:
+    first = min(awaited, key=lambda call: call.seq or 0)
+    calls = awaited if first.point_to_point else waits.calls[position(first)]
+    callers = ranks_of(calls)
+    undecided = waits.undecided(waits.need(first).absent.difference(ended))
+    culprits = [] if patient and undecided else minority([callers, ended])
+    exited = any(waits.ranks[rank].exited for rank in ended)
+
+    if first.point_to_point:
+        wanted = "the matching " + ("recv" if first.op == "send" else "send")
+        cause = Cause([], f"every send needs one recv with the same tag. {lessons.GROUPS}")
+    elif first.op == "new_group":
+        wanted, cause = "it", Cause([], CREATE_ALIKE)
+    else:
+        wanted, cause = "it", parting(waits.ranks, calls, ended)
+
+    seen = [matched_before(first) + "A longer timeout cannot help.", *queued_behind(waits, calls)]
+    if undecided:
+        seen.append(f"{name_ranks(undecided, 'has', 'have')} not reached it.")
+    if not exited:
+        seen.append("Only the cell has ended, so a later cell could still make the call.")
+    sites = marks(waits, calls) + _finish_marks(waits, ended, first)
+    blocked = set(ranks_of(awaited))
+    return Finding(
+        kind="group-mismatch" if first.op == "new_group" else "missing-collective",
+        certainty="proven" if exited else "likely",
+        headline=(
+            f"{name_ranks(callers)} called {describe(first)} and {name_ranks(ended)} finished "
+            f"without {wanted} ({place(first)})"
+        ),
+        group=first.group,
+        seq=first.seq,
+        culprits=culprits,
+        waiting=sorted(blocked | waits.behind(blocked)),
+        sites=sorted(sites, key=lambda mark: len(mark.ranks)),
+        seen=seen,
+        likely=cause.likely,
+        help=cause.help,
+    )
+
+
+def _finish_marks(waits: Waits, ended: list[int], missed: Collective) -> list[Mark]:
+    found: dict[object, Mark] = {}
+    for rank in ended:
+        snapshot = waits.ranks[rank]
+        note = f"finished {passes_note(snapshot, missed)}".strip()
+        mark = Mark(ranks=[], site=snapshot.site, note=note)
+        found.setdefault((snapshot.site, note), mark).ranks.append(rank)
+    return list(found.values())
+
+
+def find_cycles(waits: Waits, explained: set[int], patient: bool) -> list[Finding]:
+    """Cycles among the stuck ranks that no other finding accounts for."""
+    findings = []
+    left = waits.stuck - explained
+    while left:
+        rank = min(left)
+        ahead = waits.ahead_of([rank])
+        cycle = ahead & waits.behind([rank])
+        if cycle and not ahead & explained:
+            findings.append(_cycle(waits, cycle, patient))
+        left -= cycle | {rank}
+    return findings
+
+
+def _cycle(waits: Waits, cycle: set[int], patient: bool) -> Finding:
+    calls = [waits.call_of(rank) for rank in sorted(cycle)]
+    # Ranks that wait in the same call count for its side, even if the cycle passes them by.
+    places = {position(call) for call in calls}
+    bystanders = (waits.call_of(rank) for rank in waits.stuck - cycle)
+    calls += [call for call in bystanders if position(call) in places]
+    sides = split(calls, lambda call: (call.group, call.seq, call.op))
+    undecided = waits.undecided(waits.ahead_of(cycle))
+    culprits = [] if patient and undecided else minority(map(ranks_of, sides))
+
+    seen = [
+        f"{name_ranks(ranks_of(side), 'waits', 'wait')} in {describe(side[0])} "
+        f"({place(side[0])}) for {name_ranks(waits.need(side[0]).absent)}."
+        for side in split(calls, position)
+    ]
+    if len(seen) > 5:
+        seen[4:] = [f"and {len(seen) - 4} more waits like these."]
+    buffered = sorted({call.op for call in calls} & BUFFERED_OPS)
+    unsure = any(waits.ranks[rank].may_wake for rank in cycle)
+    likely = []
+    if buffered:
+        likely.append(
+            f"the program relies on buffering: a back end may let {' or '.join(buffered)} finish "
+            "on some ranks before the rest arrive, but none promises it."
+        )
+    elif not unsure:
+        seen.append("A longer timeout cannot help.")
+
+    largest = sides[-1][0]
+    return Finding(
+        kind="wait-cycle",
+        certainty="likely" if buffered or unsure else "proven",
+        headline=f"{name_ranks(ranks_of(calls))} wait for each other: {_stations(sides)}",
+        group=largest.group,
+        seq=largest.seq,
+        culprits=culprits,
+        waiting=sorted((cycle | waits.behind(cycle)) - set(culprits)),
+        sites=marks(waits, calls),
+        seen=seen,
+        likely=likely,
+        help=_cycle_help(calls),
+    )
+
+
+def _stations(sides: list[Side]) -> str:
+    if len(sides) == 1:
+        return f"all are in {sides[0][0].op}"
+    return ", ".join(
+        f"{name_ranks(ranks_of(side))} in {side[0].op} ({place(side[0])})" for side in sides[-3:]
+    )
+
+
+def _cycle_help(calls: list[Collective]) -> str:
+    if any(call.op == "new_group" for call in calls):
+        return CREATE_ALIKE
+    if all(call.point_to_point for call in calls):
+        return (
+            "let one side receive first (odd ranks, say), or post both with batch_isend_irecv, "
+            f"and check that the tags agree. {lessons.GROUPS}"
+        )
+    return (
+        "make the calls of all groups in one order on every rank. Look for a function with "
+        f"collectives inside that only some ranks call. {lessons.RANK0_SAVE}"
+    )

@@ -1,0 +1,13 @@
+"""The lessons that help texts point to, by the name of their notebook."""
+
+PAIRING = "Lesson: how collectives pair up."
+SLOW_EVALUATION = "Lesson: slow evaluation."
+RANK0_VALIDATION = "Lesson: validation on rank 0."
+RANK0_SAVE = "Lesson: a save on rank 0."
+SKIPPED_SYNCBN = "Lesson: a skipped SyncBatchNorm."
+CAUGHT_ERROR = "Lesson: a caught error."
+UNEVEN_DATA = "Lesson: uneven data."
+OUT_OF_STEP = "Lesson: out of step."
+BUFFER_BROADCAST = "Lesson: the buffer broadcast."
+SHAPES = "Lesson: shapes and dtypes."
+GROUPS = "Lesson: groups and order."

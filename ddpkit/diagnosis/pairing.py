@@ -1,0 +1,131 @@
+"""Which calls pair up, which pairs disagree, and whom an unfinished call still needs."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ddpkit.trace import Collective, RankSnapshot
+
+# (group, seq) for a collective; (group, sender, receiver, tag, turn) for a send or recv.
+Position = tuple[object, ...]
+
+
+def position(call: Collective) -> Position:
+    if not call.point_to_point:
+        return (call.group, call.seq)
+    ends = (call.rank, call.peer) if call.op == "send" else (call.peer, call.rank)
+    return (call.group, *ends, call.tag, call.turn)
+
+
+@dataclass(frozen=True, eq=False)
+class Need:
+    """What stands between a call and its end."""
+
+    absent: frozenset[int] = frozenset()  # ranks that have yet to make the matching call
+    any_one: bool = False  # one of them is enough
+    mismatched: bool = False  # it is at or behind a mismatch
+
+    @property
+    def met(self) -> bool:
+        return not self.absent and not self.mismatched
+
+
+class Pairing:
+    """The calls of all ranks, laid side by side."""
+
+    def __init__(
+        self,
+        ranks: Sequence[RankSnapshot],
+        groups: Mapping[str, tuple[int, ...]],
+        since: float | None = None,
+    ) -> None:
+        self.ranks = ranks
+        self.groups = groups
+        self._since = since
+        self._needs: dict[Position, Need] = {}
+        self.calls: dict[Position, list[Collective]] = defaultdict(list)
+        for rank in ranks:
+            for call in rank.collectives:
+                self.calls[position(call)].append(call)
+
+    @cached_property
+    def mismatches(self) -> list[list[Collective]]:
+        """The first disagreement of each queue. All that follows it is out of step anyway."""
+        first: dict[Position, list[Collective]] = {}
+        for place, calls in self.calls.items():
+            if len(calls) > 1 and not self.is_past(calls) and self.disagree(calls):
+                queue = place[:-1]
+                if queue not in first or _number(calls[0]) < _number(first[queue][0]):
+                    first[queue] = calls
+        return sorted(first.values(), key=lambda calls: min(c.issued_at or 0 for c in calls))
+
+    def disagree(self, calls: Sequence[Collective]) -> bool:
+        signature = calls[0].signature
+        return any(call.signature != signature for call in calls) or bool(self.bad_splits(calls))
+
+    def bad_splits(self, calls: Sequence[Collective]) -> list[tuple[Collective, Collective]]:
+        """Senders and receivers in an all_to_all that expect different sizes."""
+        if not calls[0].sends:
+            return []
+        index = {rank: i for i, rank in enumerate(self.groups[calls[0].group])}
+        return [
+            (sender, receiver)
+            for sender in calls
+            for receiver in calls
+            if len(sender.sends) == len(receiver.receives) == len(index)
+            and sender.sends[index[receiver.rank]] != receiver.receives[index[sender.rank]]
+        ]
+
+    def is_past(self, calls: Sequence[Collective]) -> bool:
+        since = self._since
+        return since is not None and all(
+            call.finished_at is not None and call.finished_at <= since for call in calls
+        )
+
+    def need(self, call: Collective) -> Need:
+        place = position(call)
+        if place not in self._needs:
+            absent = self._absent_peer(call) if call.point_to_point else self._absent(call)
+            self._needs[place] = Need(
+                absent=frozenset(absent),
+                any_one=call.op == "recv" and call.peer is None,
+                mismatched=any(
+                    position(calls[0])[:-1] == place[:-1] and _number(calls[0]) <= _number(call)
+                    for calls in self.mismatches
+                ),
+            )
+        return self._needs[place]
+
+    def _absent(self, call: Collective) -> list[int]:
+        members = self.groups[call.group]
+        return [m for m in members if self.ranks[m].last_seq.get(call.group, 0) < _number(call)]
+
+    def _absent_peer(self, call: Collective) -> list[int]:
+        def turns(op: str, rank: int, peer: int | None) -> int:
+            return self._turns.get((op, call.group, call.tag, rank, peer), 0)
+
+        me, peer = call.rank, call.peer
+        if peer is None:
+            others = [member for member in self.groups[call.group] if member != me]
+            offered = any(turns("send", other, me) > turns("recv", me, other) for other in others)
+            return [] if offered else others
+        if call.op == "recv":
+            return [] if turns("send", peer, me) >= _number(call) else [peer]
+        posted = turns("recv", peer, me) >= _number(call) or turns("recv", peer, None)
+        return [] if posted else [peer]
+
+    @cached_property
+    def _turns(self) -> dict[tuple[object, ...], int]:
+        """The highest turn on each side of each channel. An open recv from any source is 1."""
+        turns: dict[tuple[object, ...], int] = defaultdict(int)
+        for calls in self.calls.values():
+            for call in calls:
+                if call.point_to_point and (call.peer is not None or call.unfinished):
+                    side = (call.op, call.group, call.tag, call.rank, call.peer)
+                    turns[side] = max(turns[side], call.turn or 1)
+        return turns
+
+
+def _number(call: Collective) -> int:
+    return call.seq or call.turn or 0

@@ -1,0 +1,87 @@
+"""A timeout that expired although nothing is deadlocked."""
+
+from ddpkit.diagnosis import lessons
+from ddpkit.diagnosis.report import Finding, Mark
+from ddpkit.diagnosis.sides import describe, marks, matched_before, place, queued_behind, ranks_of
+from ddpkit.diagnosis.waits import Waits
+from ddpkit.trace import Collective, Expiry, RankSnapshot
+from ddpkit.words import duration, name_ranks
+
+
+def find_slow(waits: Waits, expiry: Expiry) -> Finding:
+    """`waits` is the graph at the moment of `expiry`."""
+    first = expiry.overdue[0]
+    calls = list(expiry.overdue)
+    absent = waits.need(first).absent
+    # An absent rank that is itself waiting for someone is a victim too.
+    holdups = [waits.ranks[rank] for rank in sorted(absent | waits.ahead_of(absent))]
+    slow = [rank for rank in holdups if waits.is_moving(rank.rank)]
+    slow = slow or [
+        waits.ranks[m] for m in waits.groups[first.group] if waits.ranks[m].unresponsive
+    ]
+    if not slow:
+        return _stalled(waits, calls)
+
+    culprits = [rank.rank for rank in slow]
+    waiting = sorted((set(ranks_of(calls)) | waits.behind(culprits)) - set(culprits))
+    doing = {_doing(rank) for rank in slow}
+    activity = doing.pop() if len(doing) == 1 else "still working"
+    sites: dict[object, Mark] = {}
+    for rank in slow:
+        mark = Mark(ranks=[], site=rank.site, note=_doing(rank))
+        sites.setdefault((rank.site, mark.note), mark).ranks.append(rank.rank)
+
+    seen = [
+        f"{matched_before(first)}{name_ranks(ranks_of(calls))} waited {duration(first.waited or 0)}.",
+        *queued_behind(waits, calls),
+    ]
+    if not any(rank.unresponsive for rank in slow):
+        seen.append(f"{name_ranks(culprits, 'was', 'were')} not blocked on any other rank.")
+    return Finding(
+        kind="slow-rank",
+        certainty="proven",
+        headline=(
+            f"{name_ranks(culprits, 'was', 'were')} {activity} when the "
+            f"{duration(first.timeout or 0)} timeout expired for {name_ranks(ranks_of(calls))} in "
+            f"{describe(first)} ({place(first)})"
+        ),
+        group=first.group,
+        seq=first.seq,
+        culprits=culprits,
+        waiting=waiting,
+        sites=[*sites.values(), *marks(waits, calls)],
+        seen=seen,
+        help=_help(slow, first),
+    )
+
+
+def _doing(rank: RankSnapshot) -> str:
+    return rank.unresponsive or ("still delayed" if rank.state == "delayed" else "still working")
+
+
+def _help(slow: list[RankSnapshot], overdue: Collective) -> str:
+    if all(rank.unresponsive for rank in slow):
+        return "look for a signal, or for a long call into C that holds the GIL."
+    lesson = lessons.SLOW_EVALUATION if overdue.op == "barrier" else lessons.RANK0_VALIDATION
+    return (
+        "share the work among the ranks, shorten it, or set a timeout above its whole length. "
+        f"A barrier only moves the wait. {lesson}"
+    )
+
+
+def _stalled(waits: Waits, calls: list[Collective]) -> Finding:
+    first = calls[0]
+    return Finding(
+        kind="stalled-collective",
+        certainty="likely",
+        headline=(
+            f"every rank issued {describe(first)} ({place(first)}), and it did not finish in "
+            f"{duration(first.timeout or 0)}"
+        ),
+        group=first.group,
+        seq=first.seq,
+        waiting=ranks_of(calls),
+        sites=marks(waits, calls),
+        likely=["the transport or the hardware, or a timeout too short for this much data."],
+        help="run the same collective alone on the same devices.",
+    )

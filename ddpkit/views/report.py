@@ -1,0 +1,114 @@
+"""A report, laid out like a compiler's error: the headline, the user's source, then the facts."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+from html import escape
+
+from ddpkit.diagnosis.report import Finding, Mark, Report
+from ddpkit.words import name_ranks
+
+_WIDTH = 100
+_MOST_MARKS = 8
+_ACCENTS = {
+    "finding": "var(--jp-error-color1, #d32f2f)",
+    "warning": "var(--jp-warn-color1, #f57c00)",
+    "clear": "var(--jp-success-color1, #388e3c)",
+}
+
+# A headline, its accent, and the lines under it.
+_Block = tuple[str, str, list[str]]
+
+
+def text(report: Report) -> str:
+    return "\n\n".join("\n".join([headline, *body]) for headline, _, body in _blocks(report))
+
+
+def html(report: Report) -> str:
+    return "".join(
+        f'<div style="border-left:4px solid {_ACCENTS[accent]};padding:2px 10px;margin:6px 0">'
+        f'<div style="font-weight:600;line-height:1.4">{escape(headline)}</div>'
+        '<pre style="margin:4px 0 0;line-height:1.35;white-space:pre;overflow-x:auto;'
+        f'background:none">{escape(chr(10).join(body))}</pre></div>'
+        for headline, accent, body in _blocks(report)
+    )
+
+
+def _blocks(report: Report) -> Iterator[_Block]:
+    notes = [line for note in report.notes for line in _wrap("", note)]
+    if not report.findings:
+        yield "No finding.", "clear", notes
+    for index, finding in enumerate(report.findings):
+        sureness = "" if finding.certainty == "proven" else f" ({finding.certainty})"
+        body = _body(finding, report.sources)
+        if notes and index == len(report.findings) - 1:
+            body += ["", *notes]
+        yield f"{finding.kind}{sureness}: {finding.headline}", "finding", body
+    for warning in report.warnings:
+        yield (
+            f"warning, {warning.kind}: {warning.headline}",
+            "warning",
+            _body(warning, report.sources),
+        )
+
+
+def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:
+    by_file: dict[str | None, list[Mark]] = {}
+    for mark in finding.sites[:_MOST_MARKS]:
+        by_file.setdefault(mark.site and mark.site.file, []).append(mark)
+
+    lines = []
+    for file, marks in by_file.items():
+        if file is None:
+            lines += [f"  {_label(mark)} (line unknown)" for mark in marks]
+        else:
+            lines += _excerpt(file, sources.get(file, "").splitlines(), marks)
+    if len(finding.sites) > _MOST_MARKS:
+        lines.append(f"  and {len(finding.sites) - _MOST_MARKS} more lines")
+    for label, sentences in ("seen:", finding.seen), ("likely:", finding.likely):
+        for index, sentence in enumerate(sentences):
+            lines += _wrap(f"{'' if index else label:8}", sentence)
+    return lines + _wrap("help:   ", finding.help)
+
+
+def _excerpt(file: str, source: list[str], marks: list[Mark]) -> list[str]:
+    """The marked lines of one file, each with the line before it."""
+    labels: dict[int, list[str]] = {}
+    functions: dict[str, None] = {}
+    for mark in marks:
+        assert mark.site is not None
+        labels.setdefault(mark.site.line, []).append(_label(mark))
+        if mark.site.function not in ("", "<module>"):
+            functions[mark.site.function] = None
+
+    def code(number: int) -> str:
+        return source[number - 1].expandtabs(4).rstrip() if 0 < number <= len(source) else ""
+
+    numbers = sorted(set(labels) | {number - 1 for number in labels if code(number - 1)})
+    shown = textwrap.dedent("\n".join(map(code, numbers))).split("\n")
+    shown = [line if len(line) <= 80 else line[:79] + "…" for line in shown]
+    column = max(len(line) for line, number in zip(shown, numbers, strict=True) if number in labels)
+    gutter = len(str(numbers[-1]))
+
+    lines = [f"  {file}" + (f", in {' and '.join(functions)}" if functions else "")]
+    for index, (number, line) in enumerate(zip(numbers, shown, strict=True)):
+        if index and number > numbers[index - 1] + 1:
+            lines.append(f"  {'':{gutter}} :")
+        first, *more = [f"  <- {label}" for label in labels.get(number, [])] or [""]
+        lines.append(f"  {number:{gutter}} |  {line:{column}}{first}".rstrip())
+        lines += [f"  {'':{gutter}} |  {'':{column}}{label}" for label in more]
+    return lines
+
+
+def _label(mark: Mark) -> str:
+    return ", ".join(filter(None, [mark.ranks and name_ranks(mark.ranks), mark.note]))
+
+
+def _wrap(label: str, sentence: str) -> list[str]:
+    return textwrap.wrap(
+        sentence,
+        _WIDTH,
+        initial_indent=f"  {label}",
+        subsequent_indent=" " * (2 + len(label)),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
