@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ddpkit.display import Displayed
+
+if TYPE_CHECKING:
+    from ddpkit.trace.evidence import Evidence
 
 DEFAULT_GROUP = "default"
 # Every rank must call new_group in the same order, so those calls form a queue of their own.
@@ -191,3 +194,4 @@ class Trace(Displayed, view="trace"):
     timeouts: tuple[Timeout, ...] = ()
     expiries: tuple[Expiry, ...] = ()
     sources: Mapping[str, str] = field(default_factory=dict)  # text by Site.file
+    evidence: Evidence | None = None  # only from logs and dumps
