@@ -12,6 +12,20 @@ from ddpkit.trace.records import Site, Timeout
 
 Stack = tuple[Site, ...]  # innermost first
 
+_TORCH_OPS = {
+    "ALLREDUCE": "all_reduce",
+    "ALLGATHER": "all_gather",
+    "_ALLGATHER_BASE": "all_gather_into_tensor",
+    "_REDUCE_SCATTER_BASE": "reduce_scatter_tensor",
+    "ALLTOALL": "all_to_all",
+    "ALLTOALL_BASE": "all_to_all_single",
+}
+
+
+def torch_op(printed: str) -> str:
+    """torch.distributed's name for an op as a log prints it."""
+    return _TORCH_OPS.get(printed, printed.lower())
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Wait(Timeout):
@@ -23,6 +37,26 @@ class Wait(Timeout):
     ran_ms: int | None = None
     at: float | None = None  # seconds into the year, by its node's clock
     stack: Stack = ()  # where it was issued
+
+    @property
+    def torch_op(self) -> str | None:
+        return self.op and torch_op(self.op)
+
+    @property
+    def group_size(self) -> int | None:
+        """Two ops give it away, as the ratio of their element counts."""
+        counts = {
+            "_ALLGATHER_BASE": (self.numel_out, self.numel_in),
+            "_REDUCE_SCATTER_BASE": (self.numel_in, self.numel_out),
+        }
+        whole, part = counts.get(self.op or "", (None, None))
+        return whole // part if whole and part and whole % part == 0 else None
+
+    @property
+    def queued_behind(self) -> int | None:
+        if self.last_enqueued is None or self.seq is None or self.last_enqueued < self.seq:
+            return None
+        return self.last_enqueued - self.seq
 
     def as_timeout(self) -> Timeout:
         return Timeout(**{field.name: getattr(self, field.name) for field in fields(Timeout)})
@@ -100,19 +134,23 @@ class Exit:
     rank: int | None = None
     local_rank: int | None = None
 
+    @property
+    def first_rank(self) -> int | None:
+        """The lowest rank on its node."""
+        if self.rank is None or self.local_rank is None:
+            return None
+        return max(0, self.rank - self.local_rank)
 
-Fact = (
-    Wait | DumpSignal | Traceback | Symptom | MissedBarrier | FailedStart | Disagreement | Exit
-)
+
+Fact = Wait | DumpSignal | Traceback | Symptom | MissedBarrier | FailedStart | Disagreement | Exit
 F = TypeVar("F", bound=Fact)
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """One start of a job. torchrun's exits are kept by node, since pids and local ranks repeat."""
+    """One start of a job."""
 
     facts: tuple[Fact, ...]
-    nodes: tuple[tuple[Exit, ...], ...] = ()
     files: tuple[str, ...] = ()
 
     def all(self, kind: type[F]) -> list[F]:

@@ -1,0 +1,38 @@
+"""The `ddpkit` command. Exit status: 0 no finding, 1 a finding, 2 wrong call or bad input."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ddpkit.cli import explain
+from ddpkit.errors import DdpkitError
+
+# Each has `add_parser(commands)`, which returns its parser, and `run(options)`, which returns the
+# exit status. They import what is heavy inside `run`, so that no command pays for another.
+COMMANDS = [explain]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ddpkit", description="Debug PyTorch distributed hangs.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.add_parser(commands).set_defaults(run=command.run)
+    options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # reports quote the user's paths
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except DdpkitError as error:
+        print(f"ddpkit: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes again on exit, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status

@@ -1,0 +1,147 @@
+"""Sorts episodes into runs: the files and nodes of one job together, its restarts apart."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ddpkit.readers.episodes import Episode, is_repeat, merged
+from ddpkit.trace.evidence import Exit, Run, Wait
+
+_MOST_CANDIDATES = 100  # for any one search, which keeps the work linear
+
+
+def runs(files: Sequence[Sequence[Episode]]) -> list[Run]:
+    gathered: list[_Gathering] = []
+    for episodes in files:
+        exits = (each for episode in episodes for each in episode.exits.values())
+        node = min((e.first_rank for e in exits if e.first_rank is not None), default=0)
+        # Within a file time only moves forward. Another file starts again from the first run.
+        position = 0
+        for episode in episodes:
+            piece = _Gathering(episode, node)
+            candidates = range(position, min(len(gathered), position + _MOST_CANDIDATES))
+            if fitting := [index for index in candidates if gathered[index].admits(piece)]:
+                position = max(fitting, key=lambda i: not gathered[i].seqs.isdisjoint(piece.seqs))
+                gathered[position].absorb(piece)
+            else:
+                position = len(gathered)
+                gathered.append(piece)
+    return [gathering.run() for gathering in gathered]
+
+
+class _Gathering:
+    """Episodes that can all be from one run."""
+
+    def __init__(self, episode: Episode, node: int) -> None:
+        self.waits = episode.all_waits
+        self.facts = episode.facts
+        # Containers give every node the same pids.
+        self.exits = {(node, pid): each for pid, each in episode.exits.items()}
+        self.files = {episode.file: None}
+        self.attempt = re.findall(r"attempt_(\d+)", episode.file)  # from torchrun's --log-dir
+        self.at = next((wait.at for wait in self.waits if wait.at), None)
+        self.timeout = max((wait.timeout_ms or 0 for wait in self.waits), default=0) / 1000
+        self.seqs = {wait.seq for wait in self.waits}
+        self.lines = {(_number(w), w.seq, w.ran_ms) for w in self.waits if w.op}
+        self.waiters = {wait.rank for wait in self.waits if wait.rank is not None}
+        speakers = [*map(_number, self.waits), *(fact.rank for fact in self.facts)]
+        self.speakers = {rank for rank in speakers if rank is not None}
+        self.ended = _ranks_on_node(episode.exits, self.speakers)
+
+    def admits(self, other: _Gathering) -> bool:
+        if self.attempt and other.attempt and self.attempt != other.attempt:
+            return False
+        repeats = not self.lines.isdisjoint(other.lines)
+        times_out_again = bool(other.lines) and not self.waiters.isdisjoint(other.waiters)
+        if self.at and other.at:
+            near = abs(self.at - other.at) <= 2 * max(self.timeout, other.timeout, 60)
+            return near and (repeats or not times_out_again)
+
+        same_pids = not self.exits.keys().isdisjoint(other.exits)
+        if repeats and (same_pids or not (self.exits and other.exits)):
+            return True
+        if same_pids and not other.lines:
+            return True
+        # A process that its torchrun has ended says no more in that run.
+        reborn = not self.ended.isdisjoint(other.ended | other.speakers)
+        if not (self.waits and other.waits) and self.files.keys().isdisjoint(other.files):
+            return not (reborn and self.exits and other.exits)  # torchrun's own file, say
+        reborn |= bool(other.waits) and not other.ended.isdisjoint(self.speakers)
+        return not reborn and not times_out_again
+
+    def absorb(self, other: _Gathering) -> None:
+        self.waits += other.waits
+        self.facts |= other.facts
+        for key, each in other.exits.items():
+            if key not in self.exits or each.rank is not None:
+                self.exits[key] = each
+        self.files |= other.files
+        self.attempt = self.attempt or other.attempt
+        self.at = self.at or other.at
+        self.timeout = max(self.timeout, other.timeout)
+        self.seqs |= other.seqs
+        self.lines |= other.lines
+        self.waiters |= other.waiters
+        self.speakers |= other.speakers
+        self.ended |= other.ended
+
+    def run(self) -> Run:
+        waits = _numbered(_once_each(self.waits))
+        return Run((*waits, *self.facts, *self.exits.values()), tuple(self.files))
+
+
+def _number(wait: Wait) -> int | None:
+    return wait.printed_rank if wait.rank is None else wait.rank
+
+
+def _ranks_on_node(exits: dict[int, Exit], speakers: set[int]) -> set[int]:
+    """A guess at the ranks behind these exits, good enough to tell one node from another."""
+    firsts = [each.first_rank for each in exits.values() if each.first_rank is not None]
+    if not exits or not (firsts or speakers):
+        return set()
+    size = max(len(exits), *((each.local_rank or 0) + 1 for each in exits.values()))
+    first = min(firsts) if firsts else min(speakers) // size * size
+    return set(range(first, first + size))
+
+
+def _once_each(waits: list[Wait]) -> list[Wait]:
+    """Folds repeats, such as the one after `what():`, which lacks the global rank."""
+    kept: list[Wait] = []
+    places: dict[object, list[int]] = defaultdict(list)
+    for wait in sorted(waits, key=lambda wait: wait.rank is None):
+        keys = [
+            ("rank", wait.rank, wait.seq),
+            ("duration", wait.ran_ms, wait.seq),
+            ("printed", wait.printed_rank, wait.seq),
+        ]
+        if wait.rank is not None:
+            candidates = places[keys[0]]
+        else:
+            candidates = places[keys[1 if wait.printed_rank is None else 2]]
+        repeated = (i for i in candidates[:_MOST_CANDIDATES] if is_repeat(kept[i], wait))
+        if (index := next(repeated, None)) is not None:
+            kept[index] = merged(kept[index], wait)
+            continue
+        for key in keys:
+            places[key].append(len(kept))
+        kept.append(wait)
+    return kept
+
+
+def _numbered(waits: list[Wait]) -> list[Wait]:
+    """Takes printed ranks as global where the log gives no others and nothing speaks against it."""
+    bare = [wait for wait in waits if wait.rank is None and wait.printed_rank is not None]
+    calls = Counter((wait.printed_rank, wait.seq) for wait in bare if wait.seq is not None)
+    tagged = {wait.rank for wait in waits}
+    subgroups = any(wait.group or wait.printed_rank in tagged for wait in bare)
+    if not subgroups and max(calls.values(), default=0) <= 1:
+        waits = [
+            replace(wait, rank=wait.printed_rank, rank_assumed=True)
+            if wait.rank is None and wait.printed_rank is not None
+            else wait
+            for wait in waits
+        ]
+    return sorted(waits, key=lambda wait: (wait.rank is None, _number(wait) or 0))

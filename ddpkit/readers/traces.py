@@ -1,0 +1,175 @@
+"""Builds the Trace, from the runs of a log or from the dumps of a world."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ddpkit.readers import limits
+from ddpkit.readers.dumps import Dump
+from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Site, Trace
+from ddpkit.trace.evidence import Evidence, Run, Wait
+from ddpkit.trace.roster import Roster
+from ddpkit.trace.stacks import user_line
+
+_MOST_SOURCE_BYTES = 1 << 20
+_MOST_LINES = 100_000
+
+
+def trace_of_logs(evidence: Evidence, code: Mapping[Site, str]) -> Trace:
+    """Its ranks are those of the first run that timed out."""
+    run = next((run for run in evidence.runs if run.all(Wait)), None)
+    run = run or next(iter(evidence.runs), Run(()))
+    roster = Roster(run)
+    waits = {wait.rank: wait for wait in reversed(run.all(Wait))}
+    ranks = tuple(_logged_rank(rank, waits.get(rank)) for rank in roster.known)
+    return Trace(
+        origin="log",
+        world_size=roster.world_size,
+        ranks=ranks,
+        groups={call.group: tuple(roster.known) for rank in ranks for call in rank.collectives},
+        backend=next((wait.backend for wait in waits.values()), None),
+        timeouts=tuple(wait.as_timeout() for run in evidence.runs for wait in run.all(Wait)),
+        sources=_quoted_sources(code),
+        evidence=evidence,
+    )
+
+
+def _logged_rank(rank: int, wait: Wait | None) -> RankSnapshot:
+    if wait is None:
+        return RankSnapshot(rank=rank, state="unknown")
+    call = Collective(
+        rank=rank,
+        id=0,
+        group=wait.group or "unnamed",
+        seq=wait.seq,
+        op=wait.torch_op or "collective",
+        state="started",
+        numel_in=wait.numel_in,
+        numel_out=wait.numel_out,
+        site=user_line(wait.stack),
+        waited=wait.ran_ms / 1000 if wait.ran_ms else None,
+        timeout=wait.timeout_ms / 1000 if wait.timeout_ms else None,
+    )
+    return RankSnapshot(
+        rank=rank,
+        state="waiting",
+        site=call.site,
+        stack=wait.stack,
+        awaiting=(call.id,),
+        collectives=(call,),
+        last_seq={call.group: wait.last_enqueued or wait.seq or 0},
+    )
+
+
+def _quoted_sources(code: Mapping[Site, str]) -> dict[str, str]:
+    """Files that are blank but for the lines that tracebacks quote."""
+    files: dict[str, dict[int, str]] = defaultdict(dict)
+    for site, text in code.items():
+        if site.line <= _MOST_LINES and (site.file in files or len(files) < limits.STACK_FRAMES):
+            files[site.file][site.line] = text
+    return {
+        file: "\n".join(lines.get(number, "") for number in range(1, max(lines) + 1))
+        for file, lines in files.items()
+    }
+
+
+def trace_of_dumps(dumps: Mapping[int, Dump], logs: Trace) -> Trace:
+    assert logs.evidence is not None
+    listed = {name: ranks for dump in dumps.values() for name, ranks in dump.members.items()}
+    sizes = {name: size for dump in dumps.values() for name, size in dump.sizes.items()}
+    users: dict[str, list[int]] = defaultdict(list)
+    for rank, dump in sorted(dumps.items()):
+        for group in {*dump.last_seq, *(call.group for call in dump.calls)}:
+            users[group].append(rank)
+
+    known = 1 + max(*dumps, 0, *(rank for ranks in listed.values() for rank in ranks))
+    size = len(listed.get(DEFAULT_GROUP, ())) or sizes.get(DEFAULT_GROUP)
+    if size is None and users.keys() <= {DEFAULT_GROUP}:
+        size = len(listed.get("", ()))  # gloo's entry, which any new_group overwrites
+    world_size = size if size and known <= size <= limits.RANKS else None
+    everyone = tuple(range(world_size or known))
+    groups = {name: listed.get(name) or tuple(ranks) for name, ranks in users.items()}
+    groups[DEFAULT_GROUP] = everyone
+    guessed = [n for n in users if n not in listed and sizes.get(n) != len(groups[n])]
+
+    issued_by_all = {
+        name: min((dumps[m].last_seq.get(name, 0) for m in members if m in dumps), default=0)
+        for name, members in groups.items()
+    }
+    ranks = tuple(
+        _dumped_rank(dumps[rank], groups, issued_by_all)
+        if rank in dumps
+        else RankSnapshot(rank=rank, state="unknown")
+        for rank in everyone
+    )
+    return Trace(
+        origin="dump",
+        world_size=world_size,
+        ranks=ranks,
+        groups=groups,
+        backend=next((dump.backend for dump in dumps.values() if dump.backend), None),
+        timeouts=logs.timeouts,
+        sources={**logs.sources, **dict(_unchanged_sources(ranks))},
+        evidence=replace(
+            logs.evidence,
+            dumped=tuple(sorted(dumps)),
+            guessed_groups=tuple(name for name in guessed if name != DEFAULT_GROUP),
+        ),
+    )
+
+
+def _dumped_rank(
+    dump: Dump, groups: Mapping[str, Sequence[int]], issued_by_all: Mapping[str, int]
+) -> RankSnapshot:
+    turns: Counter[object] = Counter()
+    calls = []
+    for call in dump.calls:
+        if call.seq is not None:
+            timed_out = call.seq > issued_by_all[call.group] and _may_have_timed_out(call, dump)
+            calls.append(replace(call, state="failed") if timed_out else call)
+        # Earlier sends may have left the ring, so only unfinished ones can be paired by turn.
+        elif call.unfinished and call.peer is not None and call.peer < len(groups[call.group]):
+            turns[channel := (call.group, call.op, call.peer)] += 1
+            calls.append(replace(call, peer=groups[call.group][call.peer], turn=turns[channel]))
+    head = next((call for call in calls if call.state != "finished"), None)
+    return RankSnapshot(
+        rank=dump.rank,
+        state="waiting" if head else "unknown",
+        site=head.site if head else None,
+        awaiting=(head.id,) if head else (),
+        may_wake=True,  # the call may be asynchronous
+        collectives=tuple(calls),
+        dropped=dump.dropped,
+        last_seq=dump.last_seq,
+    )
+
+
+def _may_have_timed_out(call: Collective, dump: Dump) -> bool:
+    """Gloo retires a call that timed out like one that finished. Only its age can rule that out."""
+    if dump.backend != "gloo" or call.unfinished:
+        return False
+    if dump.written_at is None or not call.issued_at or not call.timeout:
+        return True
+    # One rank's timeout breaks the connection, which ends its peers' calls a little early.
+    return dump.written_at - call.issued_at > call.timeout / 2
+
+
+def _unchanged_sources(ranks: Iterable[RankSnapshot]) -> Iterator[tuple[str, str]]:
+    """The user's files, if they are on this machine and older than the calls that name them."""
+    latest = {
+        call.site.file: call.issued_at or 0
+        for rank in ranks
+        for call in rank.collectives
+        if call.site and call.site.file.endswith(".py")
+    }
+    for file, issued_at in latest.items():
+        try:
+            status = (path := Path(file)).stat()
+            small = path.is_file() and status.st_size < _MOST_SOURCE_BYTES
+            if path.is_absolute() and small and status.st_mtime < issued_at:
+                yield file, path.read_text(errors="replace")
+        except (OSError, ValueError):
+            continue

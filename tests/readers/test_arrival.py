@@ -1,0 +1,181 @@
+"""However a log arrives, it gives the findings of the clean one."""
+
+import gzip
+import json
+import re
+import textwrap
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ddpkit
+from ddpkit.errors import ReadError
+from tests.readers.samples import REPORTS, recorded, timeout, timeouts, torchrun, verdict
+from tests.readers.test_messages import VERDICTS
+
+SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+TRAINING = "epoch 3 | step 1200 | loss 0.4312 | lr 3e-4\n"
+
+
+def each_line(change):
+    return lambda text: "".join(
+        change(n, line) + "\n" for n, line in enumerate(text.splitlines(), 1)
+    )
+
+
+def prefixed(prefix):
+    return each_line(lambda _, line: prefix + line)
+
+
+def wrapped(width):
+    return each_line(lambda _, line: "\n".join(re.findall(f".{{1,{width}}}", line)))
+
+
+FORMS = {
+    "glued": lambda text: text.replace("\n[", "["),
+    "progress bars": prefixed(" 42%|████▏     | 42/100 [00:12<00:17,  3.3it/s]"),
+    "carriage returns": prefixed("41it [00:05]\r42it [00:05]\r"),
+    "one line": lambda text: text.replace("\n", " "),
+    **{f"wrapped at {width}": wrapped(width) for width in (23, 60, 80, 97, 120)},
+    "word-wrapped": each_line(lambda _, line: textwrap.fill(line, 70, break_long_words=False)),
+    "wrapped and quoted": lambda text: prefixed("> ")(wrapped(72)(text)),
+    "clipped": lambda text: text.lstrip()[1:],
+    "twice": lambda text: text + text,
+    "prose": lambda text: f"训练到一半卡住了。Rank 3 est lent ?\n{text}\n도와주세요, thanks!",
+    "colours": each_line(lambda _, line: re.sub(r"\d+", "\x1b[1;36m\\g<0>\x1b[0m", line)),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a bom": lambda text: text.replace("█", "#").encode("utf-16-be"),
+    "gbk": lambda text: f"报错如下\n{text}".encode("gbk"),
+    "fence": lambda text: f"```shell\n{text}\n```",
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "json lines": each_line(lambda _, line: json.dumps({"log": line + "\n", "stream": "stderr"})),
+    "nested json": each_line(lambda _, line: json.dumps({"payload": {"event": line}})),
+    "one json record": lambda text: json.dumps({"message": text}),
+    "slurm": prefixed(" 3: "),
+    "ray": prefixed("\x1b[36m(RayTrainWorker pid=41, ip=10.0.0.2)\x1b[0m "),
+    "kubernetes": prefixed("2025-01-22T13:30:37.927897011Z stderr F "),
+    "tee": prefixed("[default1]:"),
+    "stderr": prefixed("stderr: "),
+    "line numbers": each_line(lambda number, line: f"{number:6}\t{line}"),
+    "plain line numbers": each_line(lambda number, line: f"{number} {line}"),
+    "holes": lambda text: "start\n" + "\0" * 5000 + text,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", REPORTS)
+def test_forms(name, form):
+    assert verdict(FORMS[form](recorded(name))) == verdict(recorded(name))
+
+
+@pytest.mark.parametrize("form", ["crlf", "one line", "wrapped at 80", "json lines", "utf-16"])
+@pytest.mark.parametrize("name", REPORTS)
+def test_deep_in_a_long_log_and_across_blocks(name, form):
+    for steps in range(26_750, 26_850, 33):
+        text = TRAINING * steps + recorded(name) + TRAINING * 2000
+        assert verdict(FORMS[form](text)) == verdict(recorded(name))
+
+
+def test_one_file_for_each_rank(tmp_path):
+    text = recorded("rank0-validation")
+    for line in text.splitlines(keepends=True):
+        rank = re.search(r"\[rank(\d)\]", line)
+        with (tmp_path / (f"rank{rank[1]}.log" if rank else "agent.log")).open("a") as file:
+            file.write(line)
+    (tmp_path / "rank0.log").write_text(TRAINING)
+    assert verdict(tmp_path) == verdict(*sorted(tmp_path.iterdir(), reverse=True)) == verdict(text)
+
+
+def test_nodes_with_the_same_pids_are_counted_apart(tmp_path):
+    (tmp_path / "a").write_text(timeouts(range(4)) + torchrun(range(4), 1, pid=100))
+    (tmp_path / "b").write_text(timeouts([4, 5, 7]) + torchrun(range(4, 8), 5, pid=96))
+    assert [finding.culprits for finding in ddpkit.explain(tmp_path).findings] == [[6]]
+
+
+def old_release(text):
+    """As torch 2.1 prints it: no global rank, no time and no counters."""
+    text = re.sub(r"\[rank\d+\]:\[E\S+ \S+", "[E", text)
+    return re.sub(r".*failure detected.*\n", "", text)
+
+
+@pytest.mark.parametrize("release", [str, old_release])
+@pytest.mark.parametrize("second_seq", [50, 900])
+def test_restarts_are_told_apart(release, second_seq):
+    first = timeouts([1, 2, 3]) + torchrun(range(4), 1, summary=False)
+    second = timeouts([0, 1, 3], seq=second_seq, op="BROADCAST", at="14:10:00")
+    report = ddpkit.explain(release(first + second + torchrun(range(4), 3, pid=2000)))
+    assert [(f.seq, f.culprits) for f in report.findings] == [(50, [0]), (second_seq, [2])]
+    assert [finding.headline[:6] for finding in report.findings] == ["run 1:", "run 2:"]
+    assert len(report.timeouts) == 6
+
+
+@pytest.mark.parametrize("release", [str, old_release])
+def test_two_runs_do_not_add_up_to_a_mismatch(release):
+    first = timeouts([1, 2, 3]) + torchrun(range(4), 1)
+    second = timeout(0, op="BROADCAST", at="14:10:00") + torchrun(range(4), 0, pid=2000)
+    findings = ddpkit.explain(release(first + second)).findings
+    assert [(f.kind, f.waiting) for f in findings] == [
+        ("absent-rank", [1, 2, 3]),
+        ("absent-rank", [0]),
+    ]
+
+
+@pytest.mark.parametrize("at", ["13:30:37", "13:45:00", "18:00:00"])
+def test_restarts_without_torchrun(at):
+    findings = ddpkit.explain(timeouts([1, 2]) + timeouts([1, 2], seq=90, at=at)).findings
+    assert [(f.seq, f.waiting) for f in findings] == [(50, [1, 2]), (90, [1, 2])]
+
+
+NOISE = st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), max_size=60) | (
+    st.sampled_from(
+        [
+            TRAINING,
+            "1200",
+            "[rank7]: loss 0.3",
+            "[rank0]:",
+            "host:41:99 [2] NCCL INFO comm 0x55 rank 2 nranks 16",
+            "UserWarning: timeout is deprecated",
+            "wandb: Network error (ConnectionError), entering retry loop.",
+            '{"loss": 0.3, "epoch": 1}',
+        ]
+    )
+)
+
+
+@SEEDED
+@given(st.sampled_from(REPORTS), st.lists(st.tuples(st.integers(0, 99), NOISE), max_size=40))
+def test_noise_between_lines_changes_nothing(name, noise):
+    lines = recorded(name).splitlines()
+    for position, line in noise:
+        lines.insert(position % (len(lines) + 1), line)
+    assert verdict("\n".join(lines)) == verdict(recorded(name))
+
+
+def explain_or_refuse(data):
+    try:
+        report = ddpkit.explain(data)
+    except ReadError as error:
+        return str(error)
+    return repr(report) + report._repr_html_() + json.dumps(report.to_dict())
+
+
+@SEEDED
+@given(st.sampled_from([b"", b"\x80\x02", b"\x1f\x8b", b"\xff\xfe", b'{"entries":']), st.binary())
+def test_any_bytes_give_a_report_or_a_reason(start, rest):
+    assert explain_or_refuse(start + rest)
+
+
+@settings(SEEDED, max_examples=200)
+@given(st.randoms(use_true_random=True))
+def test_shuffled_and_damaged_messages_give_a_report_or_a_reason(random):
+    texts = [case[0] for case in VERDICTS.values()] + [recorded(name) for name in REPORTS]
+    lines = "\n".join(random.sample(texts, 3)).splitlines()
+    text = "\n".join(random.choices(lines, k=random.randint(1, 20)))
+    numbers = ["0", "1", "-1", "3", "9" * 19, "9" * 5000, ""]
+    text = re.sub(
+        r"\d+", lambda n: random.choice(numbers) if random.random() < 0.05 else n[0], text
+    )
+    assert explain_or_refuse(text[: random.randint(len(text) // 2, len(text))].encode())
