@@ -11,6 +11,7 @@ from ddpkit.trace.records import (
     Span,
     Timeout,
     Trace,
+    user_site,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "Span",
     "Timeout",
     "Trace",
+    "user_site",
 ]

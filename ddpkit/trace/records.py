@@ -34,6 +34,11 @@ class Site:
         return f"{self.file}, line {self.line}"
 
 
+def user_site(stack: tuple[Site, ...]) -> Site | None:
+    """The user's innermost line in a stack."""
+    return next((site for site in stack if not site.library), None)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Collective:
     """One rank's side of a collective, a send or a recv."""

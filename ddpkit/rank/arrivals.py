@@ -1,0 +1,44 @@
+"""Unpickling the functions and classes that were defined in a plain cell."""
+
+import io
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+
+class _Globals(dict[str, Any]):
+    """A function's globals: what came with it, and behind that the rank's own namespace."""
+
+    def __init__(self, own: dict[str, Any], namespace: dict[str, Any]) -> None:
+        super().__init__(own)
+        self._namespace = namespace
+
+    def __missing__(self, name: str) -> Any:
+        return self._namespace[name]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, namespace: dict[str, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self.scopes: dict[int, _Globals] = {}
+        self._namespace = namespace
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if not (module.startswith("cloudpickle") and name == "_make_function"):
+            return found
+
+        def make_function(code: object, own: dict[str, Any], *rest: object) -> object:
+            scope = self.scopes.setdefault(id(own), _Globals(own, self._namespace))
+            return found(code, scope, *rest)
+
+        return make_function
+
+
+def load_into(data: bytes, namespace: dict[str, Any], keep: Iterable[str]) -> Any:
+    """The names in `keep` mean the rank's values, even if the kernel had a `rank` of its own."""
+    unpickler = _Unpickler(data, namespace)
+    value = unpickler.load()
+    for scope in unpickler.scopes.values():
+        scope.update({name: namespace[name] for name in keep if name in scope})
+    return value

@@ -1,0 +1,210 @@
+"""A call's way from being issued, through the back end, to being waited for."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ddpkit.rank import internals
+from ddpkit.rank.calls import Call, Ledger
+from ddpkit.rank.guard import Guard
+from ddpkit.rank.mailbox import Mailbox
+from ddpkit.rank.origin import acts_for_main
+from ddpkit.rank.status import Cancelled, Status
+from ddpkit.wire.journal import ANY_CALL, HELD, RUNNING, WAITING
+from ddpkit.words import name_ranks
+
+
+class Flow:
+    def __init__(self, status: Status, mailbox: Mailbox, guarded: bool) -> None:
+        self.status = status
+        self.ledger = Ledger(status)
+        self.guarded = guarded
+        self.guard = Guard(mailbox, self.ledger, self._launch)
+        self.failed_wait: tuple[BaseException, int] | None = None  # the latest, and its call's id
+        self._side_threads: set[threading.Thread] = set()
+        internals.wrap_future_wait(self._wait_for_future)
+
+    def issue(self, call: Call) -> None:
+        """Record the call, and leave its launch to the caller."""
+        with self.status.lock:
+            if self.ledger.is_full:
+                with self.waiting(ANY_CALL):
+                    self.status.block(lambda: not self.ledger.is_full)
+            if self.guard.frozen or self.status.cancelling:
+                self.status.block(lambda: not self.guard.frozen)
+            if not acts_for_main():
+                self._side_threads.add(threading.current_thread())
+            self.ledger.issue(call)
+
+    def submit(self, call: Call, guarded: bool = False) -> None:
+        """Issue and launch. A call that moves no data can be `guarded` in either mode."""
+        with self.status.lock:
+            self.issue(call)
+            if guarded or self.guarded:
+                self.guard.hold(call)
+                return
+            self.ledger.start(call)
+        self._launch(call)
+
+    def wait(self, call: Call, timeout: float | None = None) -> None:
+        if not call.done:
+            call.blocked_at = call.blocked_at or time.monotonic()
+            with self.waiting(call.id, deadline=timeout is not None):
+                self._await(call, timeout)
+        if call.error:
+            self.failed_wait = (call.error, call.id)
+            raise call.error
+
+    def future(self, call: Call) -> torch.futures.Future[Any]:
+        promise: torch.futures.Future[Any] = torch.futures.Future()
+        with self.status.lock:
+            if call.work is not None:
+                return call.work.get_future()
+            if call.done:
+                _keep(promise, call)
+            else:
+                call.promises.append(promise)
+        # An exception set on a Python future reaches C++ as a value, and crashes DDP's reducer.
+        return promise.then(lambda kept: kept.wait())
+
+    def cancel_held(self) -> list[Call]:
+        """Take back every held call. The caller holds the lock."""
+        self.guard.forget()
+        held = [call for call in self.ledger.unfinished.values() if call.state == HELD]
+        for call in reversed(held):  # so that at every moment the journal shows a whole queue
+            self.ledger.cancel(call)
+            _in_background(_keep_promises, call)
+        return held
+
+    def finish(self, call: Call, error: Exception | None = None) -> None:
+        with self.status.lock:
+            if not call.done:
+                self.ledger.finish(call, error)
+
+    @contextlib.contextmanager
+    def waiting(self, awaited: int, deadline: bool = False) -> Iterator[None]:
+        if not acts_for_main():
+            yield
+            return
+        self.status.publish(WAITING, awaited=awaited, may_wake=deadline or self._has_company())
+        try:
+            yield
+        finally:
+            self.status.publish(RUNNING)
+
+    def _has_company(self) -> bool:
+        """Another of the user's threads could yet issue the call that frees this rank."""
+        threads = threading.enumerate()
+        return any(not t.daemon or t in self._side_threads for t in threads[1:])
+
+    def _await(self, call: Call, timeout: float | None) -> None:
+        def is_ours_to_watch() -> bool:
+            # A blocking call has no watcher: its own thread waits for the back end.
+            return call.blocking and call.work is not None and not call.done
+
+        with self.status.lock:
+            try:
+                ready = self.status.block(lambda: call.done or is_ours_to_watch(), timeout)
+            except Cancelled:
+                if is_ours_to_watch():
+                    _in_background(self._watch, call)
+                raise
+        if not ready:
+            error = RuntimeError(self._overdue(call, timeout or 0))
+            self.failed_wait = (error, call.id)
+            raise error
+        if not call.done:
+            self._watch(call)
+
+    def _overdue(self, call: Call, timeout: float) -> str:
+        record = call.description.record
+        if record.op == "monitored_barrier":
+            absent = name_ranks(self.guard.absent(call)).capitalize()
+            waiter = f"[Rank {record.rank}]"
+            return f"{waiter}: {absent} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms"
+        return f"Operation timed out! {record.op} did not finish in {timeout * 1000:.0f} ms"
+
+    def _launch(self, call: Call) -> None:
+        assert call.launch is not None
+        try:
+            work = call.launch(call.peer)
+        except Exception as error:
+            work = None
+            self.finish(call, error)
+        with self.status.lock:
+            call.work = work
+            self.status.changed.notify_all()
+        if work is None:
+            self.finish(call)
+            if call.promises:
+                _in_background(_keep_promises, call)
+        elif not call.blocking:
+            self._watch_from_afar(call, work)
+
+    def _watch_from_afar(self, call: Call, work: Any) -> None:
+        launcher = threading.get_ident()
+
+        def on_done(_: object) -> None:
+            if call.promises and threading.get_ident() == launcher:
+                _in_background(self._watch, call, True)  # the user's callbacks may block
+            else:
+                self._watch(call, True)
+
+        try:
+            future = None if call.description.record.point_to_point else work.get_future()
+        except RuntimeError:  # not every Work of gloo has a future
+            future = None
+        if future is None:
+            _in_background(self._watch, call)
+        else:
+            future.add_done_callback(on_done)
+
+    def _watch(self, call: Call, by_future: bool = False) -> None:
+        assert call.work is not None
+        try:
+            (call.work.get_future() if by_future else call.work).wait()
+        except Exception as error:
+            self.finish(call, error)
+        else:
+            if call.description.record.op == "recv" and call.peer < 0:
+                source = call.description.group.members[internals.source_rank(call.work)]
+                with self.status.lock:
+                    self.ledger.choose_source(call, source)
+            self.finish(call)
+        _keep_promises(call)
+
+    def _wait_for_future(self, wait: Callable[[Any], Any], future: Any) -> Any:
+        """A future does not say which call it stands for, so any unfinished call may be it."""
+        if not future.done() and self.ledger.unfinished and self.status.in_rank_process:
+            future.add_done_callback(self._notify)
+            with self.waiting(ANY_CALL), self.status.lock:
+                self.status.block(lambda: future.done() or not self.ledger.unfinished)
+        return wait(future)
+
+    def _notify(self, _: object) -> None:
+        with self.status.lock:
+            self.status.changed.notify_all()
+
+
+def _keep_promises(call: Call) -> None:
+    while call.promises:
+        _keep(call.promises.pop(), call)
+
+
+def _keep(promise: torch.futures.Future[Any], call: Call) -> None:
+    try:
+        if call.error:
+            raise call.error
+        value = [] if call.work is None else call.work.get_future().value()
+    except Exception as error:
+        promise.set_exception(error)
+    else:
+        promise.set_result(value)
+
+
+def _in_background(function: Callable[..., object], *args: object) -> None:
+    threading.Thread(target=function, args=args, name="ddpkit-watch", daemon=True).start()

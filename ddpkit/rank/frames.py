@@ -1,0 +1,116 @@
+"""Telling the user's frames from libraries' and from ddpkit's own."""
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+import torch
+
+import ddpkit
+from ddpkit.trace import Site
+from ddpkit.wire.messages import Notebook
+
+_PACKAGE = os.path.dirname(ddpkit.__file__) + os.sep
+_OWN = (_PACKAGE + "rank" + os.sep, _PACKAGE + "sleeping.py")
+_LIBRARIES = (
+    sysconfig.get_path("stdlib") + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    "<frozen ",
+    "<eval_with_key>",
+    *_OWN,
+)
+
+# The kernel compiles a plain cell under a temporary name; users know it as "cell [3]".
+_labels: dict[str, str] = {}
+# Code that is the user's even if it is installed, such as a package run with -m.
+_user_folders: list[str] = []
+
+
+def learn(notebook: Notebook) -> None:
+    _labels.update(notebook.labels)
+    for label, source in notebook.sources.items():
+        remember_source(label, source)
+    for file, label in notebook.labels.items():
+        remember_source(file, notebook.sources[label])
+
+
+def remember_source(file: str, source: str) -> None:
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+
+
+def count_as_user_code(folder: str) -> None:
+    _user_folders.append(folder)
+    is_library.cache_clear()
+
+
+def label(file: str) -> str:
+    return _labels.get(file, file)
+
+
+def is_own(file: str) -> bool:
+    return file.startswith(_OWN)
+
+
+@functools.cache
+def is_library(file: str) -> bool:
+    if file.startswith(tuple(_user_folders)):
+        return False
+    installed = "site-packages" in file or "dist-packages" in file or "torchinductor" in file
+    return installed or file.startswith(_LIBRARIES)
+
+
+def site_of(frame: FrameType, line: int | None = None) -> Site:
+    file = frame.f_code.co_filename
+    return Site(label(file), line or frame.f_lineno or 0, frame.f_code.co_name, is_library(file))
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def cell_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers, down to where ddpkit handed over to the user's code."""
+    while frame is not None and frame.f_code is not _ENTER:
+        yield frame
+        frame = frame.f_back
+
+
+def visible_frames(frame: FrameType | None) -> list[FrameType]:
+    """The frames of a cell, innermost first, without ddpkit's or those that ddpkit called."""
+    frames = list(cell_frames(frame))
+    own = [is_own(frame.f_code.co_filename) for frame in frames]
+    inside = next((i for i, f in enumerate(frames) if not is_library(f.f_code.co_filename)), None)
+    start = max((i + 1 for i, is_ours in enumerate(own[:inside]) if is_ours), default=0)
+    return [
+        frame for frame, is_ours in zip(frames[start:], own[start:], strict=True) if not is_ours
+    ]
+
+
+def stack(frame: FrameType | None) -> tuple[Site, ...]:
+    return tuple(map(site_of, visible_frames(frame)))
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    return next((f for f in cell_frames(frame) if not is_library(f.f_code.co_filename)), None)
+
+
+def enter_user_code(function: Callable[[], object]) -> object:
+    """The one door into the user's code, so that its frames can be told from the rank's."""
+    return function()
+
+
+_ENTER = enter_user_code.__code__
+
+
+def is_interruptible(frame: FrameType | None) -> bool:
+    """The thread is in a cell, and not in the middle of ddpkit's own bookkeeping."""
+    outermost = None
+    for outermost in cell_frames(frame):
+        if is_own(outermost.f_code.co_filename):
+            return False
+    return outermost is not None and outermost.f_back is not None

@@ -1,0 +1,66 @@
+"""Process groups, as the journal names them."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ddpkit.rank import internals
+from ddpkit.trace import DEFAULT_GROUP, GROUP_CREATION
+
+# The timeout is ddpkit's own clock, so torch's must never fire. Its milliseconds fit an int32.
+NEVER = timedelta(days=20)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    name: str
+    members: tuple[int, ...]
+    index: int  # this rank's place among the members
+    timeout: float | None = None  # the one that the user gave it
+
+    def global_rank(self, group_rank: int) -> int:
+        if not 0 <= group_rank < len(self.members):
+            raise ValueError(f"rank {group_rank} is not in a group of {len(self.members)} ranks")
+        return self.members[group_rank]
+
+
+class Groups:
+    def __init__(self, rank: int, world_size: int) -> None:
+        self._rank = rank
+        self.creation = Group(GROUP_CREATION, tuple(range(world_size)), rank)
+        self._known: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+        self._timeouts: dict[str, float] = {}
+        internals.wrap_group_factory(self._create)
+
+    def of(self, process_group: Any) -> Group:
+        if (group := self._known.get(process_group)) is None:
+            members = tuple(dist.get_process_group_ranks(process_group))
+            group = self._known[process_group] = Group(
+                _name(process_group),
+                members,
+                members.index(self._rank),
+                self._timeouts.get(process_group.group_name),
+            )
+        return group
+
+    def _create(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        timeout = call.arguments.get("timeout")
+        if isinstance(timeout, timedelta):
+            if timeout != NEVER:
+                self._timeouts[call.arguments["group_name"]] = timeout.total_seconds()
+            call.arguments["timeout"] = NEVER
+        return original(*call.args, **call.kwargs)
+
+
+def _name(process_group: Any) -> str:
+    if process_group is dist.group.WORLD:
+        return DEFAULT_GROUP
+    name = process_group.group_name[:8]  # some are long hashes
+    described = process_group.group_desc not in ("", "undefined")
+    return f"{name}:{process_group.group_desc}" if described else str(name)

@@ -1,0 +1,83 @@
+"""Every private PyTorch name that ddpkit uses. tests/rank/test_internals.py checks each one."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo.trace_rules
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+_C: Any = torch._C
+
+# The names of frames that tell who issued a call.
+BACKWARD_FRAME = "_engine_run_backward"
+BUFFER_SYNC_FRAME = "_sync_buffers"
+BUCKET_REBUILD_FRAME = "_pre_forward"
+
+BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+META_KEY = _C.DispatchKey.Meta
+CUDA_KEY = _C.DispatchKey.CUDA
+graph_task_id: Callable[[], int] = _C._current_graph_task_id
+autograd_node: Callable[[], Any] = _C._current_autograd_node
+
+
+def c10d_ops() -> dict[str, Any]:
+    names = [name[6:] for name in _C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    return {name: getattr(torch.ops.c10d, name).default for name in names if "." not in name}
+
+
+def reduce_op_names() -> dict[int | None, str]:
+    members = _C._distributed_c10d.ReduceOp.RedOpType.__members__
+    return {int(code): name for name, code in members.items()}
+
+
+def schema(op: Any) -> tuple[list[str], int]:
+    """An op's argument names, and how many values it returns."""
+    return [argument.name for argument in op._schema.arguments], len(op._schema.returns)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hide_from_compiler() -> None:
+    """Keep torch.compile from tracing ddpkit's own frames."""
+    torch._dynamo.trace_rules.add("ddpkit")
+
+
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())
+
+
+def reset_ddp(model: Any) -> None:
+    """Put a DDP model back as it was before its first forward, keeping its parameters."""
+    model.reducer._reset_state()
+    model._has_rebuilt_buckets = False
+    model._static_graph_delay_allreduce_enqueued = False
+    model.require_forward_param_sync = True
+
+
+def forget_groups_created(count: int) -> None:
+    distributed_c10d._world.group_count -= count
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace `owner.name` by `wrapper`, which gets the original as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+wrap_ddp_forward_end = functools.partial(wrap, DistributedDataParallel, "_post_forward")
+wrap_join_handle = functools.partial(
+    wrap, _C._distributed_c10d.Reducer, "_set_forward_pass_work_handle"
+)
+wrap_new_group = functools.partial(wrap, distributed_c10d, "_new_group_with_tag")
+wrap_group_factory = functools.partial(wrap, distributed_c10d, "_new_process_group_helper")
+wrap_future_wait = functools.partial(wrap, _C.Future, "wait")

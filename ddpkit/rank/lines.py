@@ -1,0 +1,40 @@
+"""Watching the user's lines go by. It slows Python down, so it is on only while it is needed."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ddpkit.rank import frames
+
+
+class LineTracer:
+    """Only the cell's own thread can start or stop it."""
+
+    def __init__(self, at_line: Callable[[FrameType], None]) -> None:
+        self.active = False
+        self._at_line = at_line
+
+    def start(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self.active = True
+            for frame in frames.cell_frames(sys._getframe()):
+                frame.f_trace = self._trace(frame, "call", None)
+            sys.settrace(self._trace)
+
+    def stop(self) -> None:
+        if self.active and threading.current_thread() is threading.main_thread():
+            self.active = False
+            sys.settrace(None)
+
+    def _trace(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if frames.is_library(frame.f_code.co_filename):
+            return None
+        if event == "line":
+            try:
+                self._at_line(frame)
+            except BaseException:
+                self.active = False  # Python drops a trace function that raises
+                raise
+        return self._trace

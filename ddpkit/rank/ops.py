@@ -1,0 +1,149 @@
+"""Reading the arguments of torch's c10d ops."""
+
+import hashlib
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.rank import internals
+from ddpkit.rank.groups import Group
+
+Shapes = tuple[tuple[int, ...], ...]
+
+# Each op's name in torch.distributed, and the side whose sizes all members must agree on.
+_KNOWN = {
+    "allreduce_": ("all_reduce", "inputs"),
+    "allreduce_coalesced_": ("all_reduce_coalesced", "inputs"),
+    "broadcast_": ("broadcast", "inputs"),
+    "reduce_": ("reduce", "inputs"),
+    "allgather_": ("all_gather", "outputs"),
+    "_allgather_base_": ("all_gather_into_tensor", "inputs"),
+    "allgather_coalesced_": ("all_gather_coalesced", "inputs"),
+    "allgather_into_tensor_coalesced_": ("all_gather_into_tensor_coalesced", "inputs"),
+    "gather_": ("gather", "inputs"),
+    "scatter_": ("scatter", "outputs"),
+    "reduce_scatter_": ("reduce_scatter", "inputs"),
+    "_reduce_scatter_base_": ("reduce_scatter_tensor", "outputs"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor_coalesced", "outputs"),
+    "alltoall_": ("all_to_all", None),
+    "alltoall_base_": ("all_to_all_single", None),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("monitored_barrier", None),
+    "send": ("send", "inputs"),
+    "recv_": ("recv", "inputs"),
+    "recv_any_source_": ("recv", "inputs"),
+}
+_REDUCE_OPS = internals.reduce_op_names()
+
+
+class Arguments(NamedTuple):
+    """What a call's record depends on. Cheap to take and to hash, unlike the record."""
+
+    outputs: Shapes
+    inputs: Shapes
+    dtype: torch.dtype | None
+    reduce_op: int | None
+    root: int | None
+    tag: int | None
+    splits: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    agreed: str | None
+    overload: Any
+    parameters: list[str]
+    returns: int
+
+    def named(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        """Trailing arguments that have their default value are left out."""
+        return dict(zip(self.parameters, args, strict=False))
+
+    def read(self, args: tuple[Any, ...], named: dict[str, Any]) -> Arguments:
+        if self.name.endswith("barrier"):
+            return Arguments((), (), None, None, None, None, ())
+        outputs = tensors(args[0])
+        inputs = outputs if self.parameters[1] == "process_group" else tensors(args[1])
+        splits: tuple[tuple[int, ...], ...] = ()
+        if "input_split_sizes" in named:
+            splits = tuple(named["output_split_sizes"]), tuple(named["input_split_sizes"])
+        return Arguments(
+            tuple([tensor.shape for tensor in outputs]),
+            tuple([tensor.shape for tensor in inputs]),
+            (inputs or outputs)[0].dtype if inputs or outputs else None,
+            named["reduce_op"].op() if "reduce_op" in named else None,
+            named.get("root_rank"),
+            named.get("tag"),
+            splits,
+        )
+
+    def fields(self, arguments: Arguments, group: Group) -> dict[str, Any]:
+        """The fields of this call's Collective that follow from its arguments."""
+        outputs = [prod(shape) for shape in arguments.outputs]
+        inputs = [prod(shape) for shape in arguments.inputs]
+        sizes = {"inputs": inputs, "outputs": list(outputs), None: []}[self.agreed]
+        if self.name == "all_gather" and group.index < len(sizes):
+            sizes[group.index] = inputs[0]
+        shapes = arguments.outputs if self.name == "scatter" else arguments.inputs
+        root, dtype = arguments.root, arguments.dtype
+        fields = {
+            "op": self.name,
+            "shapes": tuple(map(tuple, shapes)),
+            "dtype": None if dtype is None else str(dtype).removeprefix("torch."),
+            "reduce_op": _REDUCE_OPS.get(arguments.reduce_op),
+            "root": None if root is None else group.global_rank(root),
+            "tag": arguments.tag,
+            "sizes": tuple(sizes),
+            "numel_in": sum(inputs),
+            "numel_out": sum(outputs),
+        }
+        if self.name == "all_to_all":
+            fields |= {"sends": tuple(inputs), "receives": tuple(outputs)}
+        elif self.name == "all_to_all_single":
+            fields["receives"] = _shares(arguments.outputs[0], arguments.splits[0], group)
+            fields["sends"] = _shares(arguments.inputs[0], arguments.splits[1], group)
+        return fields
+
+    def result(self, args: tuple[Any, ...], work: Any) -> Any:
+        """What the op returns, given its boxed Work."""
+        return (None, work, (args[0], work))[self.returns]
+
+    def work_in(self, result: Any) -> dist.Work | None:
+        if not self.returns:
+            return None
+        return dist.Work.unbox(result[1] if self.returns == 2 else result)
+
+
+def all_ops() -> dict[str, Op]:
+    """Every c10d op that acts on a group. One that a later torch adds is matched by name only."""
+    found = {}
+    for name, overload in internals.c10d_ops().items():
+        parameters, returns = internals.schema(overload)
+        if "process_group" in parameters:
+            public_name, agreed = _KNOWN.get(name, (name.strip("_"), None))
+            found[name] = Op(public_name, agreed, overload, parameters, returns)
+    return found
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if value and isinstance(value[0], list):
+        return [tensor for inner in value for tensor in inner]
+    return value  # type: ignore[no-any-return]
+
+
+def digest(value: object) -> int:
+    """A hash that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "big")
+
+
+def _shares(shape: tuple[int, ...], splits: tuple[int, ...], group: Group) -> tuple[int, ...]:
+    members = len(group.members)
+    if not splits:
+        return (prod(shape) // members,) * members
+    return tuple(rows * prod(shape[1:]) for rows in splits)

@@ -1,0 +1,144 @@
+"""Who issued a call: the user's line, and the part of torch that acted for it."""
+
+import os
+import sys
+import threading
+from dataclasses import dataclass, field
+from types import FrameType
+
+import torch.distributed as dist
+
+from ddpkit.rank import frames, internals
+from ddpkit.trace import Site
+
+GRADIENTS = "gradient bucket"
+BUFFERS = "buffer broadcast"
+
+_DDP = os.path.join("nn", "parallel", "distributed.py")
+_JOIN = os.path.join("algorithms", "join.py")
+_SYNC_BATCH_NORM = os.path.join("nn", "modules", "_functions.py")
+_C10D = "distributed_c10d.py"
+_DECORATORS = {"wrapper", "wrapped", "inner", "_inner", "decorate_context", "_fn", "__call__"}
+_DECORATORS |= {"_call_impl", "_wrapped_call_impl", "wrapped_fn", "compile_wrapper"}
+_MOST_CACHED = 10_000
+
+
+@dataclass(eq=False)
+class Origin:
+    """All that follows from a stack alone."""
+
+    site: Site | None
+    callers: tuple[Site, ...]
+    via: str | None
+    issuer: str
+    waits_at_once: bool  # send and recv, as against isend and irecv
+    in_comm_hook: bool
+    codes: list[object]  # kept alive, because the cache knows them by their id
+    visits: dict[str, tuple[int, int | None]] = field(default_factory=dict)
+
+    def visit(self, issuer: str, occasion: int | None = None) -> int:
+        """Count a pass of this line. Calls that share an `occasion` make one pass."""
+        visits, last = self.visits.get(issuer, (0, None))
+        if occasion is None or occasion != last:
+            visits += 1
+            self.visits[issuer] = (visits, occasion)
+        return visits
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._cache: dict[tuple[int, ...], Origin] = {}
+
+    def clear(self) -> None:
+        self._cache.clear()
+
+    def current(self) -> Origin:
+        stack = _calling_frames()
+        key = tuple([part for frame in stack for part in (id(frame.f_code), frame.f_lasti)])
+        if (origin := self._cache.get(key)) is None:
+            if len(self._cache) >= _MOST_CACHED:
+                self.clear()
+            origin = self._cache[key] = _read(stack)
+        return origin
+
+
+def hooked_bucket() -> int | None:
+    """The index of the bucket that a DDP comm hook on this stack was given."""
+    for frame in _calling_frames():
+        if frame.f_code.co_name == internals.BACKWARD_FRAME:
+            break
+        code = frame.f_code
+        for name in code.co_varnames[: code.co_argcount]:
+            if isinstance(bucket := frame.f_locals.get(name), dist.GradBucket):
+                return bucket.index()
+    return None
+
+
+def acts_for_main() -> bool:
+    """This is the cell's thread, or a device thread that runs its backward pass."""
+    return threading.current_thread() is threading.main_thread() or internals.graph_task_id() >= 0
+
+
+def _calling_frames() -> list[FrameType]:
+    stack = list(frames.cell_frames(sys._getframe(2)))
+    if stack[-1].f_back is None and acts_for_main():
+        stack += frames.cell_frames(frames.main_frame())
+    return stack
+
+
+def _read(stack: list[FrameType]) -> Origin:
+    codes: list[object] = [frame.f_code for frame in stack]
+    stack = [frame for frame in stack if not frames.is_own(frame.f_code.co_filename)]
+    sites = [frames.site_of(frame) for frame in stack]
+    users = [site for site in sites if not site.library]
+    below = stack[: sites.index(users[0])] if users else stack
+    in_backward = any(site.function == internals.BACKWARD_FRAME for site in sites)
+    in_comm_hook = in_backward and hooked_bucket() is not None
+    issuer = GRADIENTS if in_comm_hook else _issuer(sites[: len(below)])
+    return Origin(
+        site=users[0] if users else None,
+        callers=tuple(users[1:]),
+        via=_via(below, issuer),
+        issuer=issuer,
+        waits_at_once=any(s.function in ("send", "recv") and s.file.endswith(_C10D) for s in sites),
+        in_comm_hook=in_comm_hook,
+        codes=codes,
+    )
+
+
+def _issuer(below: list[Site]) -> str:
+    """`below` is the library frames under the user's line, innermost first."""
+    in_ddp = {site.function for site in below if site.file.endswith(_DDP)}
+    if any(site.file.endswith(_JOIN) for site in below):
+        return "Join"
+    if "__init__" in in_ddp:
+        return "DDP constructor"
+    if internals.BUFFER_SYNC_FRAME in in_ddp:
+        return BUFFERS
+    for site in below:
+        if site.file.endswith(_SYNC_BATCH_NORM):
+            return f"SyncBatchNorm {site.function}"
+    innermost = below[0].function if below else None
+    if innermost == internals.BUCKET_REBUILD_FRAME:
+        return "bucket rebuild"
+    if innermost == internals.BACKWARD_FRAME:
+        # The reducer acts in a parameter's hook, or in a callback after the last node.
+        node = internals.autograd_node()
+        if node is None or hasattr(node, "variable"):
+            return GRADIENTS
+    return "user"
+
+
+def _via(below: list[FrameType], issuer: str) -> str | None:
+    """The library function that the user called, unless it is the collective itself."""
+    for frame in reversed(below):
+        code = frame.f_code
+        if code.co_name in _DECORATORS:
+            continue
+        name: str = getattr(code, "co_qualname", code.co_name)
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package != "torch":
+            return f"{package}.{name}"
+        plain = code.co_filename.endswith(_C10D) and "object" not in name
+        return None if plain or issuer != "user" else name
+    return None

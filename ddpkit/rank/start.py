@@ -1,0 +1,117 @@
+"""From a fresh fork to a rank that is ready for its first cell."""
+
+import faulthandler
+import io
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.rank.agent import Agent
+from ddpkit.rank.cells import Cells
+from ddpkit.rank.groups import NEVER
+from ddpkit.rank.mailbox import Mailbox
+from ddpkit.rank.status import Status
+from ddpkit.wire import journal
+from ddpkit.wire.messages import Ended, Fork
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@dataclass(frozen=True)
+class Descriptors:
+    channel: int
+    stdout: int
+    stderr: int
+    journal: int
+    listener: int
+    inbox: int
+    outboxes: list[int]
+
+
+def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) -> NoReturn:
+    _redirect_output(descriptors)
+    _enter_environment(world, rank, scratch)
+    device = torch.device("cuda", rank) if world.backend == "nccl" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    channel = socket.socket(fileno=descriptors.channel)
+    status = Status(journal.Writer(journal.open_memory(descriptors.journal, rank)), channel)
+    mailbox = Mailbox(status, rank, descriptors.inbox, descriptors.outboxes)
+    agent = Agent(world, rank, status, mailbox, Cells(rank, world.world_size, device))
+    threading.Thread(target=agent.listen, args=[channel], name="ddpkit-agent", daemon=True).start()
+
+    # The store serves for as long as this frame lives. It is handed a socket because it would
+    # otherwise listen on every interface.
+    _store = rank == 0 and dist.TCPStore(
+        "127.0.0.1",
+        world.port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=descriptors.listener,
+    )
+    if world.join:
+        dist.init_process_group(world.backend, timeout=NEVER)
+    status.tell(Ended(cell=0))
+    agent.run_cells()
+
+
+def _redirect_output(descriptors: Descriptors) -> None:
+    """By descriptor, so that C++ and child processes are heard too."""
+    for name, number, pipe in ("stdout", 1, descriptors.stdout), ("stderr", 2, descriptors.stderr):
+        os.dup2(pipe, number)
+        os.close(pipe)
+        raw = io.BufferedWriter(io.FileIO(number, "w", closefd=False))
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True))
+    faulthandler.enable(all_threads=False)
+
+
+def _enter_environment(world: Fork, rank: int, scratch: str) -> None:
+    os.environ.clear()
+    os.environ.update(world.environ)
+    os.environ.update(_as_under_torchrun(world, rank))
+    os.environ.update(
+        GLOO_SOCKET_IFNAME=_LOOPBACK,
+        NCCL_SOCKET_IFNAME=_LOOPBACK,
+        # Torch must not kill a rank that the user is holding.
+        TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
+        TORCH_NCCL_ENABLE_MONITORING="0",
+    )
+    os.environ.pop("TORCH_NCCL_BLOCKING_WAIT", None)
+    os.chdir(world.cwd)
+    sys.path[:] = world.sys_path
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Killed DataLoader workers leave their sockets behind; the fork server removes this folder.
+    multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
+
+    # Forks would otherwise all draw the same numbers.
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
+        torch.set_num_threads(int(threads))
+
+
+def _as_under_torchrun(world: Fork, rank: int) -> dict[str, str]:
+    values = {
+        **dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], rank),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], world.world_size),
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": world.port,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,57 @@
+"""What a rank tells its world that it is doing, and the one lock of the rank's threads."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from ddpkit.wire import framing, journal
+
+
+class Cancelled(BaseException):
+    """Unwinds a cell. `except Exception` does not stop it."""
+
+
+class Status:
+    def __init__(self, writer: journal.Writer, channel: socket.socket) -> None:
+        self.journal = writer
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
+        self.cancelling = False
+        self.activity = journal.RUNNING
+        self._channel = channel
+        self._sending = threading.Lock()
+        self._commands = 0
+        self._detail: tuple[float, int, bool, int] = (0, 0, False, 0)
+        self._pid = os.getpid()
+
+    @property
+    def in_rank_process(self) -> bool:
+        """False in a process forked from the rank, such as a DataLoader worker."""
+        return os.getpid() == self._pid
+
+    def publish(
+        self, activity: int, *, awaited: int = 0, may_wake: bool = False, note: int = 0
+    ) -> None:
+        with self.lock:
+            self.activity = activity
+            self._detail = (time.monotonic(), awaited, may_wake, note)
+            self.journal.write_status(self._commands, activity, *self._detail)
+
+    def count_command(self) -> None:
+        """Until it sees this count, the world does not trust a status from before its command."""
+        with self.lock:
+            self._commands += 1
+            self.journal.write_status(self._commands, self.activity, *self._detail)
+
+    def tell(self, message: object) -> None:
+        with self._sending:
+            framing.send(self._channel, message)
+
+    def block(self, until: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait, with the lock held, until something is true or the cell is cancelled."""
+        met = self.changed.wait_for(lambda: self.cancelling or until(), timeout)
+        if self.cancelling:
+            raise Cancelled
+        return bool(met)

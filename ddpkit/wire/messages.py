@@ -1,0 +1,170 @@
+"""The messages. Times are `time.monotonic()`, which all processes of one machine share."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ddpkit.trace import Collective, Failure, Site, Span
+from ddpkit.trace.faults import Fault, Place
+
+# To and from the fork server.
+
+
+@dataclass(frozen=True)
+class CountGpus:
+    environ: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fork:
+    """Start a world. Its descriptors come with it, and each rank's in a message after it."""
+
+    world_size: int
+    backend: str
+    mode: Literal["guard", "observe"]
+    join: bool  # initialise the default group; a script does that itself
+    port: int
+    environ: dict[str, str]
+    cwd: str
+    sys_path: list[str]
+
+
+@dataclass(frozen=True)
+class ProcessEvent:
+    rank: int
+    event: Literal["started", "stopped", "continued", "ended"]
+    number: int  # the pid, the signal, or the exit code (minus the signal, if one killed it)
+
+
+# To a rank.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notebook:
+    """What a rank needs to show lines from code that the kernel compiled."""
+
+    labels: dict[str, str] = field(default_factory=dict)  # by the code's file name
+    sources: dict[str, str] = field(default_factory=dict)  # by label
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    cell: int
+    file: str
+    source: str | None = None
+    function: bytes | None = None
+    paused: bool = False
+    script: bool = False  # its end is the end of the program
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How far the rank may go. `place` belongs to "run to"."""
+
+    how: Literal["resume", "pause", "step", "step line", "run to", "scout"]
+    place: Place | None = None
+
+
+@dataclass(frozen=True)
+class Wake:
+    nap: int
+
+
+@dataclass(frozen=True)
+class Plant:
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Remove:
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Locate:
+    """Answered with the main thread's stack."""
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Answered with a pickle of the value, or of `reducer(value)`."""
+
+    expression: str
+    reducer: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Assign:
+    values: bytes
+    in_frame: bool
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Every rank must finish one phase before any rank starts the next."""
+
+    phase: Literal["freeze", "unwind", "realign", "thaw"]
+
+
+Question = Locate | Evaluate | Assign | Cancel
+
+
+@dataclass(frozen=True)
+class Ask:
+    id: int
+    question: Question
+
+
+Command = Notebook | Run | Pace | Wake | Plant | Remove | Ask
+# The commands that can set a rank moving. Both sides count them.
+MOVES = (Pace, Wake, Remove)
+
+# From a rank.
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: int
+    value: Any = None
+    error: str | None = None
+    silent: bool = False  # the error is that no answer came
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ended:
+    """A cell is over. Start-up is cell 0."""
+
+    cell: int
+    shown: str | None = None  # the repr of its last expression
+    site: Site | None = None
+    exited: bool = False
+    failure: Failure | None = None
+    stack: tuple[Site, ...] = ()  # where it raised
+    failed_call: int | None = None  # the call whose wait raised
+
+
+@dataclass(frozen=True)
+class Spent:
+    span: Span
+
+
+@dataclass(frozen=True)
+class Fired:
+    fault: Fault
+    span: Span
+    stack: tuple[Site, ...]
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """The rank has stopped by itself; its journal says where."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The journal's note on a rank that is paused, delayed or in `ddpkit.sleep`."""
+
+    stack: tuple[Site, ...]
+    upcoming: Collective | None
+    nap: int = 0
+    nap_began: float = 0
+    nap_seconds: float = 0
