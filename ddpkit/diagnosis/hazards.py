@@ -34,7 +34,7 @@ def find_warnings(pairing: Pairing) -> list[Finding]:
 def _hazards(calls: list[Collective]) -> Iterator[tuple[str, str, str]]:
     first = calls[0]
     longest = max(calls, key=lambda call: call.waited or 0)
-    if longest.waited and longest.timeout and longest.waited > longest.timeout / 2:
+    if longest.waited and longest.timeout and 0.5 < longest.waited / longest.timeout < 1:
         yield (
             "long-wait",
             f"rank {longest.rank} waited {duration(longest.waited)} of its "
@@ -42,6 +42,8 @@ def _hazards(calls: list[Collective]) -> Iterator[tuple[str, str, str]]:
             "a slower run will time out: share the work, or raise the timeout. "
             + lessons.RANK0_VALIDATION,
         )
+    if any(call.issuer == "Join" for call in calls):
+        return  # it stands in for other ranks' calls by design
     if not first.point_to_point and any(call.site != first.site for call in calls):
         yield (
             "different-lines",

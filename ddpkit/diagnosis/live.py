@@ -42,8 +42,7 @@ def find(waits: Waits, patient: bool = False) -> list[Finding]:
         if doomed or then.need(overdue).mismatched:
             if not mismatches and not deadlocks:
                 deadlocks = _deadlocks(then, [], patient)
-        else:
-            finding = find_slow(then, expiry)
+        elif finding := find_slow(then, expiry):
             slow.setdefault(tuple((*mark.ranks, mark.site) for mark in finding.sites), finding)
 
     victims = {rank for finding in [*deadlocks, *slow.values()] for rank in finding.waiting}

@@ -31,15 +31,17 @@ def minority(sides: Iterable[Collection[int]]) -> list[int]:
 
 
 def describe(call: Collective) -> str:
-    """The call in the user's terms: `all_reduce (gradient bucket 0 of iteration 3)`."""
+    """The call in the user's terms: `all_reduce for gradient bucket 0 of iteration 3`."""
     if call.op == "send":
         return f"send to rank {call.peer}"
     if call.op == "recv":
         return "recv from any rank" if call.peer is None else f"recv from rank {call.peer}"
-    if call.issuer != "user":
-        iteration = f" of iteration {call.iteration}" if call.iteration else ""
-        return f"{call.op} ({call.issuer}{iteration})"
-    return f"{call.op} (in {call.via})" if call.via else call.op
+    if call.issuer == "buffer broadcast":
+        return "DDP's buffer broadcast"
+    if call.iteration:
+        return f"{call.op} for {call.issuer} of iteration {call.iteration}"
+    within = call.via if call.issuer == "user" else call.issuer
+    return f"{call.op} inside {within}" if within else call.op
 
 
 def place(call: Collective) -> str:
@@ -69,7 +71,8 @@ def passes_note(rank: RankSnapshot, other: Collective) -> str:
 
 def marks(pairing: Pairing, calls: Sequence[Collective]) -> list[Mark]:
     """One mark for each line that these calls stand on, the smallest side first."""
-    sides = split(calls, lambda call: (call.site, call.op, call.issuer, call.signature, call.visit))
+    sides = split(calls, lambda c: (c.site, c.op, c.group, c.issuer, c.signature, c.visit))
+    several_groups = len({call.group for call in calls}) > 1
     found = []
     for side in sides:
         call, ranks = side[0], ranks_of(side)
@@ -77,6 +80,8 @@ def marks(pairing: Pairing, calls: Sequence[Collective]) -> list[Mark]:
         note = next(filter(None, (passes_note(pairing.ranks[call.rank], r) for r in rivals)), "")
         if not note and (call.visit or 0) > 1:
             note = f"on {'its' if len(ranks) == 1 else 'their'} {ordinal(call.visit or 0)} pass"
+        if several_groups:
+            note = f"{name_group(call.group)}, {note}".rstrip(", ")
         found.append(Mark(ranks=ranks, site=call.site, op=call.op, note=note))
     return found
 

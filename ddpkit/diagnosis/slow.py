@@ -8,7 +8,7 @@ from ddpkit.trace import Collective, Expiry, RankSnapshot
 from ddpkit.words import duration, name_ranks
 
 
-def find_slow(waits: Waits, expiry: Expiry) -> Finding:
+def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
     """`waits` is the graph at the moment of `expiry`."""
     first = expiry.overdue[0]
     calls = list(expiry.overdue)
@@ -20,7 +20,7 @@ def find_slow(waits: Waits, expiry: Expiry) -> Finding:
         waits.ranks[m] for m in waits.groups[first.group] if waits.ranks[m].unresponsive
     ]
     if not slow:
-        return _stalled(waits, calls)
+        return None if absent else _stalled(waits, calls)
 
     culprits = [rank.rank for rank in slow]
     waiting = sorted((set(ranks_of(calls)) | waits.behind(culprits)) - set(culprits))
@@ -31,8 +31,9 @@ def find_slow(waits: Waits, expiry: Expiry) -> Finding:
         mark = Mark(ranks=[], site=rank.site, note=_doing(rank))
         sites.setdefault((rank.site, mark.note), mark).ranks.append(rank.rank)
 
+    waited = duration(first.waited or 0)
     seen = [
-        f"{matched_before(first)}{name_ranks(ranks_of(calls))} waited {duration(first.waited or 0)}.",
+        f"{matched_before(first)}{name_ranks(ranks_of(calls))} waited {waited}.",
         *queued_behind(waits, calls),
     ]
     if not any(rank.unresponsive for rank in slow):

@@ -54,7 +54,7 @@ def _blocks(report: Report) -> Iterator[_Block]:
 def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:
     by_file: dict[str | None, list[Mark]] = {}
     for mark in finding.sites[:_MOST_MARKS]:
-        by_file.setdefault(mark.site and mark.site.file, []).append(mark)
+        by_file.setdefault(mark.site.file if mark.site else None, []).append(mark)
 
     lines = []
     for file, marks in by_file.items():
@@ -100,7 +100,7 @@ def _excerpt(file: str, source: list[str], marks: list[Mark]) -> list[str]:
 
 
 def _label(mark: Mark) -> str:
-    return ", ".join(filter(None, [mark.ranks and name_ranks(mark.ranks), mark.note]))
+    return ", ".join(filter(None, [name_ranks(mark.ranks) if mark.ranks else "", mark.note]))
 
 
 def _wrap(label: str, sentence: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""Starting, steering and ending ranks, from the process that the user types in."""

@@ -1,0 +1,117 @@
+"""What the ranks print, with equal lines folded into one."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Collection
+from itertools import islice
+from typing import NamedTuple
+
+from ddpkit.words import count, ranges
+
+_HOLD = 0.3  # how long a line waits for its twins from other ranks
+_TIE = 0.05  # lines this close together have no order worth showing
+_MOST_PENDING = 2000  # lines a rank; older ones are dropped
+_LONGEST_LINE = 10_000
+_LOOKAHEAD = 20
+_RECENT = 1000
+
+
+class Line(NamedTuple):
+    stream: str
+    text: str  # with its label
+
+
+class _Pending(NamedTuple):
+    stream: str
+    text: bytes
+
+
+class Output:
+    """Holds a bounded amount, however much is printed. The caller holds the lock."""
+
+    def __init__(self, world_size: int) -> None:
+        self.recent: deque[Line] = deque(maxlen=_RECENT)
+        self._pending: list[deque[tuple[float, _Pending]]] = [
+            deque(maxlen=_MOST_PENDING) for _ in range(world_size)
+        ]
+        self._partial: dict[tuple[int, str], bytes] = {}
+        self._unshown: deque[Line] = deque(maxlen=world_size * _MOST_PENDING)
+        self._dropped = 0
+
+    def feed(self, rank: int, stream: str, data: bytes) -> None:
+        *lines, rest = (self._partial.pop((rank, stream), b"") + data).split(b"\n")
+        if rest:
+            rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]  # a progress bar's earlier states
+            self._partial[rank, stream] = rest[: _LONGEST_LINE + 1]
+        pending, now = self._pending[rank], time.monotonic()
+        self._dropped += max(len(pending) + len(lines) - _MOST_PENDING, 0)
+        pending.extend((now, _Pending(stream, _final(line))) for line in lines[-_MOST_PENDING:])
+
+    def fold(self, speakers: Collection[int], everything: bool = False) -> None:
+        """Let go of the lines that all `speakers` have printed, or that have waited long enough."""
+        if everything:
+            for rank, stream in list(self._partial):
+                self.feed(rank, stream, b"\n")
+        overdue = time.monotonic() - _HOLD
+        turns: Counter[int] = Counter()
+        while queues := {rank: queue for rank, queue in enumerate(self._pending) if queue}:
+            heads: dict[_Pending, list[int]] = {}
+            for rank, queue in queues.items():
+                heads.setdefault(queue[0][1], []).append(rank)
+            complete = len(heads) == 1 and queues.keys() >= set(speakers)
+            if not (everything or complete or any(q[0][0] < overdue for q in queues.values())):
+                return
+            line = _first(heads, queues, turns)
+            turns.update(heads[line])
+            for rank in heads[line]:
+                queues[rank].popleft()
+            self._emit(line.stream, heads[line], _decode(line.text))
+
+    def say(self, stream: str, ranks: list[int], text: str) -> None:
+        """Add something that the ranks did not print themselves, such as a cell's value."""
+        for line in text.splitlines():
+            self._emit(stream, ranks, line)
+
+    def take(self) -> tuple[list[Line], int]:
+        """The lines that no caller has shown yet, and how many were dropped before them."""
+        lines, dropped = list(self._unshown), self._dropped
+        self._unshown.clear()
+        self._dropped = 0
+        return lines, dropped
+
+    def _emit(self, stream: str, ranks: list[int], text: str) -> None:
+        line = Line(stream, f"[{ranges(ranks)}] {text}")
+        self._dropped += len(self._unshown) == self._unshown.maxlen
+        self._unshown.append(line)
+        self.recent.append(line)
+
+
+def _first(
+    heads: dict[_Pending, list[int]],
+    queues: dict[int, deque[tuple[float, _Pending]]],
+    turns: Counter[int],
+) -> _Pending:
+    """The oldest line, unless another rank is about to come to it. At a tie, ranks take turns."""
+    if len(heads) == 1:
+        return next(iter(heads))
+    later = {
+        line
+        for queue in queues.values()
+        for _, line in islice(queue, 1, _LOOKAHEAD)
+        if line != queue[0][1]
+    }
+    ready = {line: heads[line][0] for line in heads.keys() - later or heads}
+    oldest = min(queues[rank][0][0] for rank in ready.values())
+    tied = [line for line, rank in ready.items() if queues[rank][0][0] < oldest + _TIE]
+    return min(tied, key=lambda line: (turns[ready[line]], ready[line]))
+
+
+def _final(line: bytes) -> bytes:
+    """What a terminal would be left showing."""
+    line = line.rstrip(b"\r")
+    return line[line.rfind(b"\r") + 1 :][: _LONGEST_LINE + 1]
+
+
+def _decode(line: bytes) -> str:
+    cut = f" … (cut at {count(_LONGEST_LINE, 'byte')})" if len(line) > _LONGEST_LINE else ""
+    return line[:_LONGEST_LINE].decode(errors="replace") + cut

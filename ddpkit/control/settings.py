@@ -1,0 +1,66 @@
+"""How a world is set up, checked."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ddpkit.control import forkserver
+from ddpkit.control.arguments import is_integer, is_number
+from ddpkit.errors import UsageError
+from ddpkit.words import count
+
+MOST_RANKS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    world_size: int
+    backend: Literal["gloo", "nccl"]
+    why_backend: str = ""
+    mode: Literal["guard", "observe"]
+    timeout: float
+    fast_forward: bool = False
+    hide_verdict: bool = False
+    overrides_timeouts: bool = False  # those that the program gives its groups
+    join: bool = True  # a script initialises the default group itself
+    grace: float = 0.5  # how long a finding waits for the ranks that have yet to take a side
+
+    def timeout_of(self, own: float | None) -> float:
+        return self.timeout if own is None or self.overrides_timeouts else own
+
+
+def choose(
+    world_size: int, backend: str, mode: str, timeout: float, fast_forward: bool
+) -> Settings:
+    if not is_integer(world_size) or not 1 <= world_size <= MOST_RANKS:
+        raise UsageError(
+            f"A world has from 1 to {MOST_RANKS} ranks, not {world_size!r}. Try ddpkit.spawn(4)."
+        )
+    if backend not in ("auto", "gloo", "nccl"):
+        raise UsageError(f'backend is "auto", "gloo" or "nccl", not {backend!r}.')
+    if mode not in ("auto", "guard", "observe"):
+        raise UsageError(f'mode is "auto", "guard" or "observe", not {mode!r}.')
+    if not is_number(timeout) or not 0 < timeout < math.inf:
+        raise UsageError(f"timeout is a positive number of seconds, such as 600, not {timeout!r}.")
+    if backend == "nccl" and mode == "guard":
+        raise UsageError('Guard mode works on gloo only. Use mode="observe" or backend="gloo".')
+
+    use_nccl, why = False, ""
+    if backend != "gloo" and mode != "guard":
+        gpus = forkserver.count_gpus()
+        use_nccl = gpus >= world_size
+        found = f"{count(gpus, 'GPU')} for {count(world_size, 'rank')}" if gpus else "no GPU"
+        if backend == "nccl" and not use_nccl:
+            raise UsageError(
+                f"NCCL needs one GPU for each rank, and torch finds {found}. "
+                f'Use ddpkit.spawn({world_size}, backend="gloo"), which runs on the CPU.'
+            )
+        why = f"found {found}" if backend == "auto" else ""
+    return Settings(
+        world_size=int(world_size),
+        backend="nccl" if use_nccl else "gloo",
+        why_backend=why,
+        mode="observe" if use_nccl or mode == "observe" else "guard",
+        timeout=float(timeout),
+        fast_forward=bool(fast_forward),
+    )

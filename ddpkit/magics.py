@@ -1,0 +1,57 @@
+"""The `%%ranks` cell magic."""
+
+import argparse
+import shlex
+from typing import Any, NoReturn
+
+from ddpkit import notebook
+from ddpkit.errors import StateError, UsageError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. {' '.join(self.format_usage().split()).capitalize()}")
+
+
+_parser = _Parser(prog="%%%%ranks", add_help=False)
+_parser.add_argument("ranks", nargs="*", metavar="0,2-3")
+_parser.add_argument("--paused", action="store_true")
+_parser.add_argument("--world", metavar="NAME")
+_parser.add_argument("--no-wait", action="store_true")
+_parser.add_argument("--allow-errors", action="store_true")
+
+
+def ranks(line: str, cell: str) -> None:
+    """Run this cell on the ranks of the newest open world.
+
+    %%ranks 0,2-3           only on these ranks
+    %%ranks --paused        stop each rank before its first collective
+    %%ranks --world NAME    on the world in the variable NAME
+    %%ranks --no-wait       return at once
+    %%ranks --allow-errors  show an exception without failing the cell
+    """
+    from ddpkit.control import registry
+    from ddpkit.control.world import World
+    from ddpkit.views.status import stand
+
+    options = _parser.parse_args(shlex.split(line, comments=True))
+    world = notebook.shell().user_ns.get(options.world) if options.world else registry.newest()
+    if options.world and not isinstance(world, World):
+        raise UsageError(
+            f"There is no world in the variable {options.world!r}. "
+            f"Start one with {options.world} = ddpkit.spawn(4)."
+        )
+    if world is None:
+        raise StateError(
+            "There is no open world to run this on. Run world = ddpkit.spawn(4) first."
+        )
+
+    chosen = ",".join(part.strip(",") for part in options.ranks) or None
+    wait, raise_errors = not options.no_wait, not options.allow_errors
+    trace = world._run(cell, chosen, options.paused, wait, is_magic=True, raise_errors=raise_errors)
+    if paused := [rank.rank for rank in trace.ranks if rank.state == "paused"]:
+        print(*stand(trace, paused), sep="\n")
+
+
+def register(shell: Any) -> None:
+    shell.register_magic_function(ranks, "cell")

@@ -1,0 +1,27 @@
+import pytest
+
+import ddpkit
+
+
+@pytest.fixture
+def spawn():
+    """ddpkit.spawn on gloo, closing every world after the test."""
+    worlds = []
+
+    def spawn(world_size, **options):
+        worlds.append(ddpkit.spawn(world_size, **{"backend": "gloo", **options}))
+        return worlds[-1]
+
+    yield spawn
+    for world in worlds:
+        world.close()
+
+
+@pytest.fixture
+def world(spawn):
+    return spawn(4)
+
+
+@pytest.fixture(params=["guard", "observe"])
+def mode(request):
+    return request.param

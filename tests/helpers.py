@@ -1,0 +1,38 @@
+import time
+
+import psutil
+
+
+def eventually(condition, deadline=30):
+    """Poll until `condition()` is true, and return its value."""
+    end = time.monotonic() + deadline
+    while not (value := condition()):
+        assert time.monotonic() < end, "the state was never reached"
+        time.sleep(0.01)
+    return value
+
+
+def states(world):
+    return [rank.state for rank in world.snapshot().ranks]
+
+
+def pids(world):
+    return [rank.pid for rank in world.snapshot().ranks]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def only_finding(world):
+    report = world.diagnose()
+    assert len(report.findings) == 1, report
+    return report.findings[0]
+
+
+def sites(finding):
+    """The finding's marks as (ranks, line, op)."""
+    return [(site["ranks"], site["line"], site["op"]) for site in finding.to_dict()["sites"]]
