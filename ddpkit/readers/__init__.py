@@ -11,16 +11,18 @@ from ddpkit.errors import ReadError
 from ddpkit.readers import limits
 from ddpkit.readers.dumps import Dump, read_dump
 from ddpkit.readers.episodes import Episode, episodes
+from ddpkit.readers.grammar import scan
 from ddpkit.readers.inputs import Pasted, Progress, Source, files_in, sniff, whole
-from ddpkit.readers.messages import scan
+from ddpkit.readers.messages import MESSAGES
 from ddpkit.readers.runs import runs
+from ddpkit.readers.tracebacks import TRACEBACKS
 from ddpkit.readers.traces import trace_of_dumps, trace_of_logs
 from ddpkit.trace import Trace
 from ddpkit.trace.evidence import Evidence
 
 __all__ = ["Pasted", "Source", "expand", "read"]
 
-_FINISHED_CALLS = 100_000  # kept from all dumps together, so that memory is bounded
+_FINISHED_CALLS = 40_000  # kept from all dumps together, so that memory is bounded
 _NAMED_PROBLEMS = 5
 
 
@@ -74,7 +76,7 @@ def _read_one(file: Source, name: str, progress: Progress, keep: int) -> Dump | 
     with file.open("rb") if isinstance(file, Path) else nullcontext(file.stream) as stream:
         kind, blocks = sniff(stream, progress)
         if kind == "log":
-            return episodes(name, scan(blocks))
+            return episodes(name, scan(blocks, MESSAGES, TRACEBACKS))
         written_at = file.stat().st_mtime if isinstance(file, Path) else None
         return read_dump(name, whole(blocks), kind == "pickle", written_at, keep)
 

@@ -6,9 +6,10 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ddpkit.errors import ReadError
 from ddpkit.readers import limits
@@ -19,6 +20,7 @@ from ddpkit.trace.stacks import frame_at, in_backward, issuer_of, op_of
 
 T = TypeVar("T")
 Record = dict[str, Any]
+Frames = tuple[tuple[str, int, str], ...]
 
 _OP_NAMES = {
     "all_reduce_barrier": "barrier",
@@ -135,9 +137,7 @@ def _call(rank: int, index: int, entry: Record) -> Collective:
     shapes = {side: _shapes(entry, side) for side in ("input", "output")}
     numel = {side: min(sum(map(prod, shapes[side])), _LARGEST) for side in shapes}
     agreed = _AGREED.get(op)
-    stack = tuple(map(_frame, _items(entry, "frames", dict)[: limits.STACK_FRAMES]))
-    own = [site for site in stack if not site.library]
-    called = "backward" if in_backward(stack) else op_of(stack)
+    origin = _origin(_frames(entry))
     done = _get(entry, "retired", False) or entry.get("state") == "completed"
     seq = _get(entry, "collective_seq_id", _get(entry, "seq_id", 0))
     return Collective(
@@ -153,10 +153,10 @@ def _call(rank: int, index: int, entry: Record) -> Collective:
         numel_in=numel["input"],
         numel_out=numel["output"],
         peer=rank_number(name["peer"]),
-        site=own[0] if own else None,
-        callers=tuple(own[1:]),
-        via=called if called != op else None,
-        issuer=issuer_of(stack) or "user",
+        site=origin.site,
+        callers=origin.callers,
+        via=origin.called if origin.called != op else None,
+        issuer=origin.issuer,
         issued_at=_get(entry, "time_created_ns", 0) / 1e9,
         timeout=_get(entry, "timeout_ms", 0) / 1e3 or None,
     )
@@ -168,8 +168,27 @@ def _dtype(entry: Record, side: str) -> str | None:
     return (spelt | {"int": "int32", "byte": "uint8"}).get(name, name) or None
 
 
-def _frame(frame: Record) -> Site:
-    return frame_at(_get(frame, "filename", "??"), _get(frame, "line", 0), _get(frame, "name", ""))
+def _frames(entry: Record) -> Frames:
+    frames = _items(entry, "frames", dict)[: limits.STACK_FRAMES]
+    found = [(frame.get("filename"), frame.get("line"), frame.get("name")) for frame in frames]
+    if not all(type(file) is type(name) is str and type(line) is int for file, line, name in found):
+        raise ReadError("a frame lacks the `filename`, `line` or `name` that a dump has there")
+    return tuple(found)
+
+
+class _Origin(NamedTuple):
+    site: Site | None
+    callers: tuple[Site, ...]
+    called: str | None
+    issuer: str
+
+
+@lru_cache(maxsize=1024)  # a training loop issues all its calls from a few stacks
+def _origin(frames: Frames) -> _Origin:
+    stack = tuple(frame_at(*frame) for frame in frames)
+    own = tuple(site for site in stack if not site.library)
+    called = "backward" if in_backward(stack) else op_of(stack)
+    return _Origin(own[0] if own else None, own[1:], called, issuer_of(stack) or "user")
 
 
 def _batched(calls: list[Collective]) -> list[Collective]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from ddpkit.errors import ReadError
 from ddpkit.readers import limits
-from ddpkit.readers.messages import (
+from ddpkit.readers.grammar import (
     CallStack,
     Counters,
     Frame,
@@ -19,6 +19,10 @@ from ddpkit.readers.messages import (
 )
 from ddpkit.trace import DEFAULT_GROUP, Site
 from ddpkit.trace.evidence import Exit, Fact, Traceback, Wait
+
+_LAUNCHER = ("distributed/launcher/api.py", "distributed/run.py", "distributed/launch.py")
+# How far back a repeat is looked for among one rank's timeouts, which keeps reading linear.
+_RECENT = 16
 
 Speaker = tuple[int | None, int | None]  # the global rank or, failing that, the printed one
 
@@ -172,11 +176,6 @@ class _Reader:
             at=tags.at,
         )
         self._add_wait(counted)
-
-
-_LAUNCHER = ("distributed/launcher/api.py", "distributed/run.py", "distributed/launch.py")
-# How far back a repeat is looked for among one rank's timeouts, which keeps reading linear.
-_RECENT = 16
 
 
 def is_repeat(first: Wait, second: Wait) -> bool:

@@ -53,6 +53,33 @@ class Passage:
             return ""
         return self._spaced[self._spaced_index(start) : self._spaced_index(end - 1) + 1]
 
+    def unwrapped(self, start: int, end: int) -> str:
+        """With its spaces put back, but not its line breaks."""
+        return re.sub(r" *\n *", "", self.verbatim(start, end))
+
+    def number_at(self, start: int, end: int) -> int:
+        """Digits that end a line. Those after a break count only if they are a line's last, too."""
+        first, wrapped = re.findall(r"(\d+)(?:\n(\d+)\n)?", self.verbatim(start, end + 1))[0]
+        return int((first + wrapped)[:18])
+
+    def rest_of_line(self, start: int, most: int) -> str:
+        """Up to the line's end, past any break that wrapping at a fixed width put in it."""
+        begin = self._spaced_index(start)
+        column = begin - self._spaced.rfind("\n", 0, begin) - 1
+        text = ""
+        for line in self._spaced[begin : begin + most].split("\n"):
+            text += line
+            if column + len(line) != self._wrap_width:
+                break
+            column = 0
+        return text
+
+    @cached_property
+    def _wrap_width(self) -> int | None:
+        """Wrapping leaves many lines exactly as long as the longest."""
+        widths = list(map(len, self._spaced.split("\n")))
+        return max(widths) if widths.count(max(widths)) > max(2, len(widths) // 5) else None
+
     def _spaced_index(self, index: int) -> int:
         starts, spaced_starts = self._words
         word = bisect_right(starts, index) - 1

@@ -13,7 +13,8 @@ from ddpkit.trace import DEFAULT_GROUP
 # Each tag must touch the next: a `[rank1]:` further back may belong to another rank's line.
 _TAGS = re.compile(
     r"""(?= rank | \[ | PG | Rank | NCCL )
-    (?: rank(?P<rank>\d{1,9})\]: (?: [\w.]{0,60}Error: | Original exception: )? )?
+    (?: rank(?P<rank>\d{1,9})\]: (?: (?: Runtime | torch\.distributed\.Dist[A-Za-z]{0,7} )Error:
+        | Original exception: )? )?
     (?: \[[EWIF] (?: (?P<date>\d{3,4}) (?P<time>\d\d:\d\d:\d\d) [\d.]{0,20} )?
         \w{1,40}\.[ch]pp:\d+\] (?: \[c10d\] )? )?
     (?: \[? PG (?: ID\d+ PG GUID (?P<guid>\w{1,64}?) | (?P<number>\w{1,64}?) )

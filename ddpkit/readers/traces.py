@@ -14,6 +14,7 @@ from ddpkit.trace.evidence import Evidence, Run, Wait
 from ddpkit.trace.roster import Roster
 from ddpkit.trace.stacks import user_line
 
+_UNNAMED = "unnamed"
 _MOST_SOURCE_BYTES = 1 << 20
 _MOST_LINES = 100_000
 
@@ -25,11 +26,18 @@ def trace_of_logs(evidence: Evidence, code: Mapping[Site, str]) -> Trace:
     roster = Roster(run)
     waits = {wait.rank: wait for wait in reversed(run.all(Wait))}
     ranks = tuple(_logged_rank(rank, waits.get(rank)) for rank in roster.known)
+    members: dict[str, list[int]] = defaultdict(list)
+    for rank in ranks:
+        for call in rank.collectives:
+            members[call.group].append(rank.rank)
+    # Of any other group, only the members that timed out are known.
+    everyone = (DEFAULT_GROUP, _UNNAMED)
+    groups = {g: tuple(roster.known if g in everyone else each) for g, each in members.items()}
     return Trace(
         origin="log",
         world_size=roster.world_size,
         ranks=ranks,
-        groups={call.group: tuple(roster.known) for rank in ranks for call in rank.collectives},
+        groups=groups,
         backend=next((wait.backend for wait in waits.values()), None),
         timeouts=tuple(wait.as_timeout() for run in evidence.runs for wait in run.all(Wait)),
         sources=_quoted_sources(code),
@@ -43,7 +51,7 @@ def _logged_rank(rank: int, wait: Wait | None) -> RankSnapshot:
     call = Collective(
         rank=rank,
         id=0,
-        group=wait.group or "unnamed",
+        group=wait.group or _UNNAMED,
         seq=wait.seq,
         op=wait.torch_op or "collective",
         state="started",

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal, TypeVar
 
 from ddpkit.trace.records import Site, Timeout
@@ -59,7 +59,7 @@ class Wait(Timeout):
         return self.last_enqueued - self.seq
 
     def as_timeout(self) -> Timeout:
-        return Timeout(**{field.name: getattr(self, field.name) for field in fields(Timeout)})
+        return Timeout(**{each.name: getattr(self, each.name) for each in fields(Timeout)})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,7 +77,7 @@ class Traceback:
     rank: int | None
     stack: Stack
     error: str | None  # None when the log ends, or another traceback starts, before its last line
-    after_timeout: bool = False
+    after_timeout: bool = field(default=False, compare=False)  # a second copy is no later
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -85,6 +85,14 @@ def traceback(rank, error, line=12, op=None):
     return "".join(f"[rank{rank}]: {text}\n" for text in [*lines, error])
 
 
+def call_stack(rank):
+    return (
+        f"[rank{rank}]:[E122 13:30:37.9 ProcessGroupNCCL.cpp:733] Stack trace of the failed "
+        f"collective: \n#0 barrier from {TORCH}/distributed/distributed_c10d.py:4881\n"
+        "#1 save from /home/user/train.py:4123\n100it [00:12, 8.26it/s]\n"
+    )
+
+
 def entry(op, seq, done=True, group="0", size=8, line=10, **more):
     """One entry of an NCCL dump."""
     return {

@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 
 import ddpkit
 from ddpkit.errors import ReadError
-from tests.readers.samples import REPORTS, recorded, timeout, timeouts, torchrun, verdict
+from tests.readers.samples import (
+    REPORTS,
+    call_stack,
+    recorded,
+    timeout,
+    timeouts,
+    torchrun,
+    verdict,
+)
 from tests.readers.test_messages import VERDICTS
 
 SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -69,6 +77,15 @@ FORMS = {
 @pytest.mark.parametrize("name", REPORTS)
 def test_forms(name, form):
     assert verdict(FORMS[form](recorded(name))) == verdict(recorded(name))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_every_other_message(form):
+    texts = [text for text, *_ in VERDICTS.values()] + [timeout(3) + call_stack(3)]
+    for text in texts:
+        # A first line that is not a message, as the clipped form loses part of it.
+        text = f"start\n{text}\n"
+        assert verdict(FORMS[form](text)) == verdict(text)
 
 
 @pytest.mark.parametrize("form", ["crlf", "one line", "wrapped at 80", "json lines", "utf-16"])
@@ -136,6 +153,7 @@ NOISE = st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), max_siz
             "1200",
             "[rank7]: loss 0.3",
             "[rank0]:",
+            "[rank0]: saving",
             "host:41:99 [2] NCCL INFO comm 0x55 rank 2 nranks 16",
             "UserWarning: timeout is deprecated",
             "wandb: Network error (ConnectionError), entering retry loop.",

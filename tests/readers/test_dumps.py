@@ -37,6 +37,12 @@ def test_a_lone_caller_does_not_make_the_rest_guilty(tmp_path):
     assert summary(finding) == ("absent-rank", "likely", [], [0])
 
 
+def test_a_call_that_is_not_retired_yet_does_not_hide_the_absent_rank(tmp_path):
+    lagging = [START[0], entry("all_reduce", 2, done=False)]
+    finding = only_finding(write_dumps(tmp_path, {0: lagging, 1: STUCK, 2: STUCK}))
+    assert summary(finding) == ("absent-rank", "likely", [0], [1, 2])
+
+
 def test_different_ops(tmp_path):
     barrier = [*START, entry("all_reduce_barrier", 3, done=False, line=30)]
     finding = only_finding(write_dumps(tmp_path, {0: STUCK, 1: barrier, 2: STUCK}))

@@ -4,7 +4,7 @@ import pytest
 
 import ddpkit
 from tests.readers.samples import (
-    TORCH,
+    call_stack,
     dump_signal,
     only_finding,
     timeout,
@@ -126,6 +126,10 @@ LOST = f"{GLOO} Connection closed by peer [127.0.0.1]:4"
 VERDICTS = {
     "one silent": (timeouts([0, 1, 3]) + NODE, "absent-rank", "likely", [2], "rank 2 did not"),
     "silent, no torchrun": (timeouts([0, 1, 3]), "absent-rank", "unknown", [], "rank 2 is silent"),
+    "silent, with a stuck watchdog": (
+        timeouts([0, 1, 2]) + f"{NEW} Heartbeat monitor timed out!" + NODE,
+        "absent-rank", "unknown", [], "ranks 0-2 waited",
+    ),
     "half silent": (timeouts([1, 3]) + NODE, "absent-rank", "unknown", [], "ranks 1,3 waited"),
     "one of two": (timeout(1) + torchrun(range(2), 1), "absent-rank", "unknown", [], "rank 1"),
     "silent in a subgroup": (
@@ -280,16 +284,11 @@ def test_a_world_size_needs_proof(text, size):
 
 
 def test_the_stack_of_the_failed_collective_gives_the_users_line():
-    stack = (
-        f"{NEW} Stack trace of the failed collective: \n"
-        f"#0 barrier from {TORCH}/distributed/distributed_c10d.py:4881\n"
-        "#1 save from /home/my work/train.py:41\n"
-        "100it [00:12, 8.26it/s]\n"
-    )
+    stack = call_stack(3).replace("/user/", "/my work/")
     finding = only_finding(timeout(3, numel=(1, 1)) + stack)
     assert "in barrier" in finding.headline
     assert finding.to_dict()["sites"] == [
-        {"ranks": [3], "file": "/home/my work/train.py", "line": 41, "op": "barrier"}
+        {"ranks": [3], "file": "/home/my work/train.py", "line": 4123, "op": "barrier"}
     ]
 
 

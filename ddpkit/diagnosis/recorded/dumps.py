@@ -49,8 +49,18 @@ def find_in_dumps(trace: Trace, evidence: Evidence) -> list[Finding]:
 
 
 def _away(waits: Waits, side: Side) -> frozenset[int]:
-    """The ranks that this call needs, and that are in no call themselves."""
-    return frozenset(rank for rank in waits.need(side[0]).absent if rank not in waits.awaited)
+    """The ranks that this call needs, and that wait for no one themselves."""
+    return frozenset(
+        rank
+        for rank in waits.need(side[0]).absent
+        if rank not in waits.awaited or _done_elsewhere(waits, waits.call_of(rank))
+    )
+
+
+def _done_elsewhere(waits: Waits, call: Collective) -> bool:
+    """A call is retired some time after it ends, so one rank's dump can lag behind its peers'."""
+    peers = waits.calls[position(call)]
+    return waits.need(call).met and any(peer.state == "finished" for peer in peers)
 
 
 def _involved(findings: list[Finding]) -> set[int]:
@@ -124,7 +134,7 @@ def _absent(waits: Waits, dumped: set[int], side: Side) -> Finding:
         culprits=away if blamed else [],
         waiting=waiting,
         sites=[*_last_calls(waits, away), *marks(waits, side)],
-        seen=[*seen, "A dump shows calls only, not what a rank did between them."],
+        seen=[*seen, "Dumps show neither what a rank did between calls nor whether it came later."],
         likely=advice.ranked(causes if blamed else causes[::-1]),
         help=f"read what {name(away)} printed last. {advice.STACKS} "
         + (lessons.RANK0_VALIDATION if blamed else lessons.PAIRING),
@@ -153,9 +163,9 @@ def _unfinished(waits: Waits, evidence: Evidence, trace: Trace, side: Side) -> F
     calls = waits.calls[position(call)]
     return Finding(
         kind="stalled-collective",
-        certainty="likely",
-        headline=f"{name(ranks_of(calls))} all issued {describe(call)}, and it did not finish "
-        f"({place(call)})",
+        certainty="unknown" if _done_elsewhere(waits, call) else "likely",
+        headline=f"{name(ranks_of(calls))} all issued {describe(call)}, and it is unfinished on "
+        f"{name(ranks_of(side))} ({place(call)})",
         group=call.group,
         seq=call.seq,
         waiting=ranks_of(side),

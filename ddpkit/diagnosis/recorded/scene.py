@@ -42,6 +42,9 @@ class Scene:
             for symptom in run.all(Symptom)
             if symptom.kind == "peer lost" and symptom.rank not in timed_out
         )
+        # A rank whose watchdog thread is stuck cannot report, so its silence says nothing.
+        stuck = (each.rank for each in run.all(Symptom) if each.kind == "watchdog stuck")
+        self.muted = any(rank not in timed_out for rank in stuck)
         self.behind: list[int] = []  # they said that they had not issued the call
         self.joined: list[int] = []  # they said that they had
         if first.group == DEFAULT_GROUP and first.seq is not None and len(self.places) == 1:
@@ -59,10 +62,14 @@ class Scene:
 
     def in_one_group(self, waits: Sequence[Wait]) -> bool:
         """Whether these waits are in one group, by its name or by ranks that fit the default."""
-        groups = {wait.group for wait in waits}
-        if groups == {None}:
-            return all(w.rank is not None and w.printed_rank in (None, w.rank) for w in waits)
-        return len(groups - {None}) == 1 and not any(wait.group_ambiguous for wait in waits)
+        unnamed = (wait for wait in waits if wait.group is None)
+        return (
+            all(
+                wait.rank is not None and wait.printed_rank in (None, wait.rank) for wait in unnamed
+            )
+            and len({wait.group for wait in waits} - {None}) <= 1
+            and not any(wait.group_ambiguous for wait in waits)
+        )
 
     def _involves_everyone(self) -> bool:
         in_default = all(wait.group in (None, DEFAULT_GROUP) for wait in self.waits)
@@ -73,6 +80,8 @@ class Scene:
         """Ranks that said they had not issued the call, or the few that alone are silent."""
         if self.behind:
             return self.behind if len(self.behind) <= len(self.waiting) else []
+        if self.muted:
+            return []
         few = len(self.silent) <= max(1, len(self.waiting) // _WAITERS_PER_SUSPECT)
         if self.roster.complete and self._involves_everyone() and few and len(self.waiting) > 1:
             return self.silent
@@ -124,7 +133,8 @@ class Scene:
         elif self.silent and roster.complete:
             yield f"torchrun accounts for {len(roster.exits):,} processes, and {silent}."
         elif self.silent:
-            yield f"{silent}: absent, ended too early to speak, or just not in this log."
+            outside = "" if self._involves_everyone() else "outside the group, "
+            yield f"{silent}: absent, {outside}ended too early to speak, or just not in this log."
         if not roster.complete and not self.group_size:
             yield "The log does not show how many ranks there are."
 
@@ -144,8 +154,8 @@ class Scene:
             self.stacks.marks(self.waits)
         ):
             yield "A traceback shows where a waiting rank noticed, not where the fault was."
-        if any(symptom.kind == "watchdog stuck" for symptom in self.run.all(Symptom)):
-            yield "A watchdog thread got stuck as well, which can follow an ordinary timeout."
+        if self.muted:
+            yield "A watchdog thread got stuck as well, so a silent rank may have been waiting too."
         if failed := self.run.all(FailedStart):
             yield f"{name(known(start.rank for start in failed))} also logged a failed start-up."
 

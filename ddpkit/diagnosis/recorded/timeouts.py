@@ -61,17 +61,19 @@ def _mismatch(scene: Scene, waits: list[Wait]) -> Finding | None:
     # Ranks that the log does not show could be on either side, so the vote must survive them.
     unheard = len(scene.silent) if first.group in (None, DEFAULT_GROUP) else 0
     decided = len(sides[0]) > len(sides[1]) + unheard
+    named = all(wait.group for wait in waits)
+    proviso = "" if named else ", if this is one group: the lines do not all name theirs"
     numbered = all(wait.rank is not None for wait in waits)
     culprits = minority([w.rank or 0 for w in side] for side in sides) if numbered else []
     smaller = [deed(side) for side in sides[1:3]] + ["others differed"] * (len(sides) > 3)
     return replace(
         scene.finding(kind, f"{' and '.join(smaller)} where {deed(sides[0])}{place(first)}"),
-        certainty="proven" if first.group else "likely",
+        certainty="proven" if named else "likely",
         group=first.group,
         seq=first.seq,
         culprits=culprits if decided else [],
         waiting=sorted(set(scene.waiting).difference(culprits if decided else [])),
-        seen=["A longer timeout cannot help.", *scene.context()],
+        seen=[f"A longer timeout cannot help{proviso}.", *scene.context()],
         likely=[
             "a rank skipped or added a call, here or earlier: a branch on the rank or on its data, "
             "or an uneven number of batches."
