@@ -40,15 +40,17 @@ class _Gathering:
         self.facts = episode.facts
         # Containers give every node the same pids.
         self.exits = {(node, pid): each for pid, each in episode.exits.items()}
+        self.nodes = {each.first_rank for each in episode.exits.values()} - {None}
         self.files = {episode.file: None}
         self.attempt = re.findall(r"attempt_(\d+)", episode.file)  # from torchrun's --log-dir
         self.at = next((wait.at for wait in self.waits if wait.at), None)
         self.timeout = max((wait.timeout_ms or 0 for wait in self.waits), default=0) / 1000
         self.seqs = {wait.seq for wait in self.waits}
         self.lines = {(_number(w), w.seq, w.ran_ms) for w in self.waits if w.op}
-        self.waiters = {wait.rank for wait in self.waits if wait.rank is not None}
+        self.waiters = {wait.rank for wait in self.waits if wait.op and wait.rank is not None}
         speakers = [*map(_number, self.waits), *(fact.rank for fact in self.facts)]
         self.speakers = {rank for rank in speakers if rank is not None}
+        self.highest = max(self.speakers, default=-1)
         self.ended = _ranks_on_node(episode.exits, self.speakers)
 
     def admits(self, other: _Gathering) -> bool:
@@ -63,8 +65,11 @@ class _Gathering:
         same_pids = not self.exits.keys().isdisjoint(other.exits)
         if repeats and (same_pids or not (self.exits and other.exits)):
             return True
-        if same_pids and not other.lines:
+        if not other.speakers and other.exits and self._lacks(other):
             return True
+        news = {fact.rank for fact in other.facts if fact not in self.facts}
+        if same_pids and not other.lines and self.ended.isdisjoint(news):
+            return True  # the rest of a torchrun's summary, after another node's lines
         # A process that its torchrun has ended says no more in that run.
         reborn = not self.ended.isdisjoint(other.ended | other.speakers)
         if not (self.waits and other.waits) and self.files.keys().isdisjoint(other.files):
@@ -72,12 +77,20 @@ class _Gathering:
         reborn |= bool(other.waits) and not other.ended.isdisjoint(self.speakers)
         return not reborn and not times_out_again
 
+    def _lacks(self, other: _Gathering) -> bool:
+        """Whether these exits can be those of another node, whose ranks spoke earlier."""
+        if self.nodes and other.nodes and self.nodes.isdisjoint(other.nodes):
+            return True
+        new = sum(key not in self.exits for key in other.exits)
+        return len(self.exits) + new <= self.highest + 1
+
     def absorb(self, other: _Gathering) -> None:
         self.waits += other.waits
         self.facts |= other.facts
         for key, each in other.exits.items():
             if key not in self.exits or each.rank is not None:
                 self.exits[key] = each
+        self.nodes |= other.nodes
         self.files |= other.files
         self.attempt = self.attempt or other.attempt
         self.at = self.at or other.at
@@ -86,6 +99,7 @@ class _Gathering:
         self.lines |= other.lines
         self.waiters |= other.waiters
         self.speakers |= other.speakers
+        self.highest = max(self.highest, other.highest)
         self.ended |= other.ended
 
     def run(self) -> Run:

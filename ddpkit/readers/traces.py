@@ -10,19 +10,18 @@ from pathlib import Path
 from ddpkit.readers import limits
 from ddpkit.readers.dumps import Dump
 from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Site, Trace
-from ddpkit.trace.evidence import Evidence, Run, Wait
+from ddpkit.trace.evidence import UNNAMED_GROUP, Evidence, Exit, Run, Traceback, Wait
 from ddpkit.trace.roster import Roster
 from ddpkit.trace.stacks import user_line
 
-_UNNAMED = "unnamed"
 _MOST_SOURCE_BYTES = 1 << 20
 _MOST_LINES = 100_000
 
 
 def trace_of_logs(evidence: Evidence, code: Mapping[Site, str]) -> Trace:
-    """Its ranks are those of the first run that timed out."""
-    run = next((run for run in evidence.runs if run.all(Wait)), None)
-    run = run or next(iter(evidence.runs), Run(()))
+    """Its ranks are those of the first run that shows more than an ordinary error."""
+    hung = (r for r in evidence.runs if not all(isinstance(f, Traceback | Exit) for f in r.facts))
+    run = next(hung, Run(()))
     roster = Roster(run)
     waits = {wait.rank: wait for wait in reversed(run.all(Wait))}
     ranks = tuple(_logged_rank(rank, waits.get(rank)) for rank in roster.known)
@@ -31,7 +30,7 @@ def trace_of_logs(evidence: Evidence, code: Mapping[Site, str]) -> Trace:
         for call in rank.collectives:
             members[call.group].append(rank.rank)
     # Of any other group, only the members that timed out are known.
-    everyone = (DEFAULT_GROUP, _UNNAMED)
+    everyone = (DEFAULT_GROUP, UNNAMED_GROUP)
     groups = {g: tuple(roster.known if g in everyone else each) for g, each in members.items()}
     return Trace(
         origin="log",
@@ -51,7 +50,7 @@ def _logged_rank(rank: int, wait: Wait | None) -> RankSnapshot:
     call = Collective(
         rank=rank,
         id=0,
-        group=wait.group or _UNNAMED,
+        group=wait.group or UNNAMED_GROUP,
         seq=wait.seq,
         op=wait.torch_op or "collective",
         state="started",
@@ -68,7 +67,7 @@ def _logged_rank(rank: int, wait: Wait | None) -> RankSnapshot:
         stack=wait.stack,
         awaiting=(call.id,),
         collectives=(call,),
-        last_seq={call.group: wait.last_enqueued or wait.seq or 0},
+        last_seq={call.group: wait.last_enqueued} if wait.last_enqueued else {},
     )
 
 

@@ -10,6 +10,8 @@ from typing import Literal, TypeVar
 
 from ddpkit.trace.records import Site, Timeout
 
+UNNAMED_GROUP = "unnamed"  # stands in a Collective for a group that its log does not name
+
 Stack = tuple[Site, ...]  # innermost first
 
 _TORCH_OPS = {

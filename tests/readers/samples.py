@@ -125,3 +125,7 @@ def write_dumps(folder, entries_by_rank, groups=None, as_json=False):
         data = json.dumps(content).encode() if as_json else pickle.dumps(content, protocol=2)
         (folder / f"comm_lib_trace_rank_{rank}").write_bytes(data)
     return folder
+
+
+START = [entry("broadcast", 1), entry("all_reduce", 2)]
+STUCK = [*START, entry("all_reduce", 3, done=False, line=20)]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import re
 import textwrap
 
@@ -18,6 +19,7 @@ from tests.readers.samples import (
     timeout,
     timeouts,
     torchrun,
+    traceback,
     verdict,
 )
 from tests.readers.test_messages import VERDICTS
@@ -140,6 +142,27 @@ def test_two_runs_do_not_add_up_to_a_mismatch(release):
     ]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_another_runs_crash_is_not_the_cause_even_with_the_same_pids(order):
+    hang = timeouts([1, 2, 3]) + torchrun(range(4), 1)
+    crash = traceback(0, "KeyError: 'lr'") + torchrun(range(4), 0, code=1)
+    assert verdict("".join([hang, crash][::order])) == verdict(hang)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_nodes_that_write_to_one_file_are_one_run(seed):
+    nodes = [
+        timeouts(rank for rank in ranks if rank != 6) + torchrun(ranks, ranks[1])
+        for ranks in (range(4), range(4, 8), range(8, 12))
+    ]
+    # torchrun writes its summary at once; all other lines interleave.
+    queues = [re.findall(r"Root Cause(?s:.*)|.*\n", text) for text in nodes]
+    turns = [queue for queue in queues for _ in queue]
+    random.Random(seed).shuffle(turns)
+    mixed = ddpkit.explain("".join(queue.pop(0) for queue in turns))
+    assert [(f.culprits, len(f.waiting)) for f in mixed.findings] == [([6], 11)]
+
+
 @pytest.mark.parametrize("at", ["13:30:37", "13:45:00", "18:00:00"])
 def test_restarts_without_torchrun(at):
     findings = ddpkit.explain(timeouts([1, 2]) + timeouts([1, 2], seq=90, at=at)).findings
@@ -188,12 +211,10 @@ def test_any_bytes_give_a_report_or_a_reason(start, rest):
 
 @settings(SEEDED, max_examples=200)
 @given(st.randoms(use_true_random=True))
-def test_shuffled_and_damaged_messages_give_a_report_or_a_reason(random):
+def test_shuffled_and_damaged_messages_give_a_report_or_a_reason(dice):
     texts = [case[0] for case in VERDICTS.values()] + [recorded(name) for name in REPORTS]
-    lines = "\n".join(random.sample(texts, 3)).splitlines()
-    text = "\n".join(random.choices(lines, k=random.randint(1, 20)))
+    lines = "\n".join(dice.sample(texts, 3)).splitlines()
+    text = "\n".join(dice.choices(lines, k=dice.randint(1, 20)))
     numbers = ["0", "1", "-1", "3", "9" * 19, "9" * 5000, ""]
-    text = re.sub(
-        r"\d+", lambda n: random.choice(numbers) if random.random() < 0.05 else n[0], text
-    )
-    assert explain_or_refuse(text[: random.randint(len(text) // 2, len(text))].encode())
+    text = re.sub(r"\d+", lambda n: dice.choice(numbers) if dice.random() < 0.05 else n[0], text)
+    assert explain_or_refuse(text[: dice.randint(len(text) // 2, len(text))].encode())

@@ -11,11 +11,18 @@ from hypothesis import strategies as st
 import ddpkit
 from ddpkit.errors import ReadError
 from ddpkit.readers.pickles import load_plain
-from tests.readers.samples import dump, entry, only_finding, timeouts, traceback, write_dumps
+from tests.readers.samples import (
+    START,
+    STUCK,
+    dump,
+    entry,
+    only_finding,
+    timeouts,
+    traceback,
+    write_dumps,
+)
 
 SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-START = [entry("broadcast", 1), entry("all_reduce", 2)]
-STUCK = [*START, entry("all_reduce", 3, done=False, line=20)]
 
 
 def summary(finding):
