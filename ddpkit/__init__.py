@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ddpkit.control.schedule import Schedule
     from ddpkit.control.world import World, spawn
     from ddpkit.explaining import explain
+    from ddpkit.recording import load
 
 __all__ = [
     "DdpkitError",
@@ -21,6 +22,7 @@ __all__ = [
     "UsageError",
     "World",
     "explain",
+    "load",
     "sleep",
     "spawn",
 ]
@@ -30,6 +32,7 @@ _HOMES = {
     "Schedule": "ddpkit.control.schedule",
     "World": "ddpkit.control.world",
     "explain": "ddpkit.explaining",
+    "load": "ddpkit.recording",
     "spawn": "ddpkit.control.world",
 }
 

@@ -2,32 +2,60 @@
 
 from collections.abc import Iterable
 
+from markupsafe import Markup
+
 from ddpkit.diagnosis.sides import describe, place
 from ddpkit.diagnosis.waits import Waits
-from ddpkit.trace import RankSnapshot, Trace
+from ddpkit.trace import Collective, RankSnapshot, Trace
+from ddpkit.views.markup import markup, tag
+from ddpkit.views.signs import rank_sign
 from ddpkit.words import duration, name_ranks
 
 
 def stand(trace: Trace, ranks: Iterable[int] | None = None) -> list[str]:
     """Ranks that stand alike share a line."""
+    return [f"{name_ranks(alike)}: {words}" for words, alike in _alike(trace, ranks).items()]
+
+
+def stand_html(trace: Trace) -> Markup:
+    def line(words: str, ranks: list[int]) -> Markup:
+        sign = rank_sign(trace.ranks[ranks[0]])
+        return tag("div", markup([sign.on(name_ranks(ranks)), " ", words]), look="stand")
+
+    return Markup().join(line(words, ranks) for words, ranks in _alike(trace, None).items())
+
+
+def _alike(trace: Trace, ranks: Iterable[int] | None) -> dict[str, list[int]]:
     waits = Waits(trace)
     alike: dict[str, list[int]] = {}
     for rank in range(len(trace.ranks)) if ranks is None else ranks:
         alike.setdefault(_words(waits, trace.ranks[rank]), []).append(rank)
-    return [f"{name_ranks(ranks)}: {words}" for words, ranks in alike.items()]
+    return alike
+
+
+def doing(rank: RankSnapshot) -> str:
+    """Its state with the seq, as ranks on different iterations stand on the same line."""
+    words: str = rank.state
+    if rank.failure:
+        words += f", {rank.failure.summary.partition(chr(10))[0]}"
+    elif rank.state == "waiting":
+        words += f" in {_call(rank.awaited[0])}"
+    elif rank.upcoming:
+        words += f" before {_call(rank.upcoming)}"
+    return words
+
+
+def _call(call: Collective) -> str:
+    numbered = call.seq is not None or call.point_to_point  # old logs print no seq
+    return f"{describe(call)} ({place(call)})" if numbered else describe(call)
 
 
 def _words(waits: Waits, rank: RankSnapshot) -> str:
-    words: str = rank.state
-    if rank.failure:
-        words += f", {rank.failure.summary.splitlines()[0]}"
-    elif rank.state == "waiting":
-        call = waits.call_of(rank.rank)
-        words += f" in {describe(call)} ({place(call)})"
-        if absent := waits.need(call).absent:
-            words += f", for {name_ranks(absent)},"
-    elif rank.upcoming:
-        words += f" before {describe(rank.upcoming)} ({place(rank.upcoming)})"
+    words = doing(rank)
+    # Only a live trace knows every rank, and so who is absent.
+    is_waiting = rank.state == "waiting" and waits.trace.origin == "live"
+    if is_waiting and (absent := waits.need(waits.call_of(rank.rank)).absent):
+        words += f", for {name_ranks(absent)},"
     if rank.site and rank.state != "idle":
         words += f" at {rank.site}"
     if rank.wakes_in is not None:

@@ -1,0 +1,25 @@
+"""`ddpkit.load`: a saved trace, with a world's views and verdict."""
+
+from ddpkit.inspector import Inspector
+from ddpkit.trace import Trace, file
+from ddpkit.words import count
+
+
+def load(path: file.FilePath) -> "Recording":
+    """Open what `world.save` wrote. It needs no torch and starts no process."""
+    return Recording(file.read(path))
+
+
+class Recording(Inspector):
+    """A world as it stood when it was saved."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def snapshot(self) -> Trace:
+        """Where every rank stood, and what it had issued."""
+        return self._trace
+
+    def __repr__(self) -> str:
+        backend = f" on {self._trace.backend}" if self._trace.backend else ""
+        return f"<ddpkit recording: {count(len(self._trace.ranks), 'rank')}{backend}>"

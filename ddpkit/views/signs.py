@@ -1,0 +1,85 @@
+"""The glyph, word and colour of each state, and the short words for a call."""
+
+from typing import NamedTuple
+
+from ddpkit.trace import Collective, RankSnapshot
+from ddpkit.views.markup import Styled
+from ddpkit.words import duration, ranges
+
+
+class Sign(NamedTuple):
+    glyph: str
+    word: str
+    tone: str  # a colour of views.css; with none, the text is only dimmed
+
+    def on(self, text: str = "") -> Styled:
+        return Styled(f"{self.glyph} {text or self.word}", self.look)
+
+    @property
+    def look(self) -> str:
+        return f"chip {self.tone}" if self.tone else "dim"
+
+
+FINISHED = Sign("✓", "finished", "finished")
+UNFINISHED = Sign("…", "unfinished", "waiting")
+UPCOMING = Sign("▷", "about to be issued", "paused")
+FAILED = Sign("✗", "failed", "failed")
+BLAMED = Sign("!", "odd one out", "failed")
+NOT_ISSUED = Sign("·", "not issued", "")
+NO_RECORD = Sign("?", "no record", "")
+
+_CALLS = {"finished": FINISHED, "upcoming": UPCOMING, "failed": FAILED}
+_RANKS = {
+    "idle": Sign("○", "idle", "idle"),
+    "running": Sign("»", "running", "running"),
+    "paused": Sign("‖", "paused", "paused"),
+    "delayed": Sign("◔", "delayed", "delayed"),
+    "waiting": Sign("…", "waiting", "waiting"),
+    "failed": FAILED,
+    "dead": Sign("†", "dead", "failed"),
+    "unknown": Sign("?", "unknown", "idle"),
+}
+_ISSUERS = {"buffer broadcast": "buffers", "DDP constructor": "DDP init"}
+
+
+def call_sign(call: Collective) -> Sign:
+    return _CALLS.get(call.state, UNFINISHED)
+
+
+def rank_sign(rank: RankSnapshot) -> Sign:
+    return Sign("⊘", rank.unresponsive, "silent") if rank.unresponsive else _RANKS[rank.state]
+
+
+def short_name(call: Collective, relative: bool = False) -> str:
+    """`relative` names a peer by its distance, so that the ranks of a ring read alike."""
+    if call.point_to_point:
+        peer: object = "any" if call.peer is None else call.peer
+        if relative and call.peer is not None:
+            peer = f"rank{call.peer - call.rank:+}"
+        return f"send to {peer}" if call.op == "send" else f"recv from {peer}"
+    if call.issuer == "user":
+        return call.op
+    return f"{call.op} ({_ISSUERS.get(call.issuer, call.issuer.removeprefix('gradient '))})"
+
+
+def arguments(call: Collective) -> str:
+    """`float32[4, 8] SUM`."""
+    shapes = [str(list(shape)) for shape in call.shapes]
+    if len(shapes) > 2:
+        shapes[1:] = [f"+{len(shapes) - 1} more"]
+    tensors = f"{call.dtype or ''}{' '.join(shapes)}"
+    if not shapes and call.numel_in:
+        tensors = f"numel {call.numel_in}"
+    parts = [
+        tensors,
+        call.reduce_op,
+        call.root is not None and f"root {call.root}",
+        call.tag and f"tag {call.tag}",
+        call.members and f"ranks {ranges(call.members)}",
+    ]
+    return " ".join(str(part) for part in parts if part)
+
+
+def elapsed(seconds: float) -> str:
+    """Like `duration`, for times that can be far below a second."""
+    return f"{seconds * 1000:.2g} ms" if seconds < 0.0995 else duration(seconds)
