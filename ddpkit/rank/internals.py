@@ -63,6 +63,20 @@ def forget_groups_created(count: int) -> None:
     distributed_c10d._world.group_count -= count
 
 
+def has_cpu_kernel(op: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op, "CPU"))
+
+
+def let_sync_batch_norm_take_cpu() -> None:
+    """Its forward accepts GPUs and the custom device. Make it ask for the CPU's name instead."""
+    forward = torch.nn.SyncBatchNorm.forward
+    names = list(forward.__code__.co_names)
+    names[names.index("_get_privateuse1_backend_name")] = "_get_cpu_backend_name"
+    _C._get_cpu_backend_name = lambda: "cpu"
+    forward.__code__ = forward.__code__.replace(co_names=tuple(names))
+    wrap(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace `owner.name` by `wrapper`, which gets the original as its first argument."""
     original = getattr(owner, name)

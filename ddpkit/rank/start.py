@@ -14,6 +14,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from ddpkit.rank import sync_batch_norm
 from ddpkit.rank.agent import Agent
 from ddpkit.rank.cells import Cells
 from ddpkit.rank.groups import NEVER
@@ -42,6 +43,8 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
     device = torch.device("cuda", rank) if world.backend == "nccl" else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:
+        sync_batch_norm.enable_on_cpu()
 
     channel = socket.socket(fileno=descriptors.channel)
     status = Status(journal.Writer(journal.open_memory(descriptors.journal, rank)), channel)
