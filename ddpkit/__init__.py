@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ddpkit.control.schedule import Schedule
     from ddpkit.control.world import World, spawn
     from ddpkit.explaining import explain
+    from ddpkit.launching import launch
     from ddpkit.recording import load
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "UsageError",
     "World",
     "explain",
+    "launch",
     "load",
     "sleep",
     "spawn",
@@ -32,6 +34,7 @@ _HOMES = {
     "Schedule": "ddpkit.control.schedule",
     "World": "ddpkit.control.world",
     "explain": "ddpkit.explaining",
+    "launch": "ddpkit.launching",
     "load": "ddpkit.recording",
     "spawn": "ddpkit.control.world",
 }

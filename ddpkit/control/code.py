@@ -7,19 +7,21 @@ from collections.abc import Callable, Collection
 from ddpkit import notebook
 from ddpkit.control.arguments import pickled
 from ddpkit.errors import UsageError
-from ddpkit.wire.messages import Run
+from ddpkit.wire.messages import Run, Script
 
-Code = str | Callable[..., object]
+Code = str | Callable[..., object] | Script
 
 
 def as_cell(code: Code, paused: bool, taken: Collection[str], is_magic: bool = False) -> Run:
     """`taken` holds the labels of earlier cells."""
+    if isinstance(code, Script):
+        return Run(cell=0, file=code.file, script=code, paused=paused)
     if isinstance(code, str):
         file = _label(taken, is_magic)
         source = textwrap.dedent(code)
         if is_magic:
             source = f"# %%ranks\n{source}"  # so that line numbers match the editor's
-        _check_syntax(source, file)
+        check_syntax(source, file)
         return Run(cell=0, file=file, source=source, paused=paused)
     if not callable(code):
         raise UsageError(
@@ -40,7 +42,7 @@ def _label(taken: Collection[str], is_magic: bool) -> str:
     return f"run [{number}]"
 
 
-def _check_syntax(source: str, file: str) -> None:
+def check_syntax(source: str, file: str) -> None:
     try:
         compile(source, file, "exec", dont_inherit=True)
     except SyntaxError as error:

@@ -168,6 +168,8 @@ class Crew:
                     self.hangs.add(fault)
                 elif not fault.every and fault in self.faults:
                     self.faults.remove(fault)
+            case m.Membership(left):
+                link.departure = message if left else None
             case m.Ended():
                 link.end(message)
                 self.endings.append((rank, message))

@@ -10,7 +10,7 @@ from ddpkit.control.history import KEPT, History
 from ddpkit.trace import Failure, RankSnapshot, Site, Span, user_site
 from ddpkit.trace.records import RankState
 from ddpkit.wire import journal
-from ddpkit.wire.messages import Ended, ProcessEvent, Standing
+from ddpkit.wire.messages import Ended, Membership, ProcessEvent, Standing
 
 # An agent thread that takes this long to answer is being kept from the GIL.
 SILENCE = 1.0
@@ -34,6 +34,7 @@ class Link:
         self.began = time.monotonic()
         self.ended: Ended | None = None  # its latest cell
         self.finished_cells: set[int] = set()
+        self.departure: Membership | None = None
         self.death: Failure | None = None
         self.stopped_by: str | None = None
         self.moves_sent = 0
@@ -52,7 +53,7 @@ class Link:
 
     def begin(self, cell: int, file: str) -> None:
         self.cell, self.cell_file, self.began = cell, file, time.monotonic()
-        self.ended, self.stack = None, ()
+        self.ended, self.departure, self.stack = None, None, ()
 
     def end(self, ended: Ended) -> None:
         if ended.failure and ended.failure.at:
@@ -104,6 +105,7 @@ class Link:
             unresponsive=self._unresponsive(),
             cell=self.cell,
             finished_cells=tuple(self.finished_cells & live_cells),
+            left_at=self.departure.site if self.departure else None,
             collectives=history.collectives(brief),
             dropped=history.dropped,
             last_seq=dict(history.last_seq),

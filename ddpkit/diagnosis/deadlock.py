@@ -45,7 +45,7 @@ def _missing(waits: Waits, awaited: Side, ended: list[int], patient: bool) -> Fi
     callers = ranks_of(calls)
     undecided = waits.undecided(waits.need(first).absent.difference(ended))
     culprits = [] if patient and undecided else minority([callers, ended])
-    exited = any(waits.ranks[rank].exited for rank in ended)
+    exited = any(map(waits.has_left, ended))
 
     if first.point_to_point:
         wanted = "the matching " + ("recv" if first.op == "send" else "send")
@@ -85,8 +85,9 @@ def _finish_marks(waits: Waits, ended: list[int], missed: Collective) -> list[Ma
     for rank in ended:
         snapshot = waits.ranks[rank]
         note = f"finished {passes_note(snapshot, missed)}".strip()
-        mark = Mark(ranks=[], site=snapshot.site, note=note)
-        found.setdefault((snapshot.site, note), mark).ranks.append(rank)
+        site = snapshot.left_at or snapshot.site
+        mark = Mark(ranks=[], site=site, note=note)
+        found.setdefault((site, note), mark).ranks.append(rank)
     return list(found.values())
 
 

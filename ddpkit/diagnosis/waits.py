@@ -38,7 +38,12 @@ class Waits(Pairing):
     def has_ended(self, rank: int, cell: int | None) -> bool:
         """It came to the end of that cell. A rank that was never given the cell has not."""
         snapshot = self.ranks[rank]
-        return snapshot.exited or (snapshot.state == "idle" and cell in snapshot.finished_cells)
+        return self.has_left(rank) or (snapshot.state == "idle" and cell in snapshot.finished_cells)
+
+    def has_left(self, rank: int) -> bool:
+        """It has ended for good, and by its own choice."""
+        snapshot = self.ranks[rank]
+        return snapshot.exited or (snapshot.left_at is not None and not snapshot.failure)
 
     def is_gone(self, rank: int, cell: int | None) -> bool:
         return self.ranks[rank].state in ("failed", "dead") or self.has_ended(rank, cell)

@@ -17,10 +17,12 @@ import torch.distributed as dist
 from ddpkit import sleeping
 from ddpkit.rank import frames, internals
 from ddpkit.rank.cells import Cells, describe_error
+from ddpkit.rank.cuda_swap import swap_cuda_for_cpu
 from ddpkit.rank.flow import Flow
 from ddpkit.rank.gate import Gate
 from ddpkit.rank.guard import Scout
 from ddpkit.rank.mailbox import Mailbox
+from ddpkit.rank.rendezvous import Rendezvous
 from ddpkit.rank.status import Cancelled, Status
 from ddpkit.rank.tap import EVAL_THREAD, Tap
 from ddpkit.trace import Span
@@ -42,6 +44,7 @@ class Agent:
         self._status = status
         self._mailbox = mailbox
         self._cells = cells
+        self._on_cpu = world.backend == "gloo"
         self._flow = Flow(status, mailbox, guarded=world.mode == "guard")
         self._scout = Scout(status, mailbox)
         self._gate = Gate(status, self._flow.ledger, self._scout)
@@ -82,6 +85,8 @@ class Agent:
         signal.signal(_ATTENTION, self._attend)
         self._tap.begin_cell()
         try:
+            if cell.script:
+                self._prepare_for(cell.script)
             self._gate.sync_tracer()
             shown, site = self._cells.run(cell)
         except BaseException as error:
@@ -95,8 +100,13 @@ class Agent:
             return m.Ended(cell=cell.cell, failure=failure, stack=stack, failed_call=call)
         finally:
             self._flow.failed_wait = None
-        exited = cell.script or not dist.is_initialized()
+        exited = cell.script is not None or not dist.is_initialized()
         return m.Ended(cell=cell.cell, shown=shown, site=site, exited=exited)
+
+    def _prepare_for(self, script: m.Script) -> None:
+        Rendezvous(self._status, self._tap)
+        if script.cpu_swap and self._on_cpu:
+            swap_cuda_for_cpu()
 
     def _obey(self, command: m.Command) -> None:
         match command:

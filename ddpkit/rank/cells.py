@@ -18,6 +18,7 @@ import torch.distributed as dist
 import ddpkit
 from ddpkit.rank import frames
 from ddpkit.rank.arrivals import load_into
+from ddpkit.rank.script import run_script
 from ddpkit.trace import Failure, Site, user_site
 from ddpkit.wire.messages import Assign, Evaluate, Run
 
@@ -34,6 +35,8 @@ class Cells:
 
     def run(self, cell: Run) -> tuple[str | None, Site | None]:
         """Gives the repr of the last expression, and the line where the code ends."""
+        if cell.script is not None:
+            return None, run_script(cell.script, self.namespace)
         if cell.function is not None:
             function = self._load(cell.function)
             value = frames.enter_user_code(partial(function, **self._arguments(function)))

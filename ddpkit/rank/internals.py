@@ -1,11 +1,14 @@
 """Every private PyTorch name that ddpkit uses. tests/rank/test_internals.py checks each one."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._dynamo.trace_rules
+import torch.jit._builtins
+import torch.utils._device
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
@@ -53,10 +56,23 @@ def source_rank(work: Any) -> int:
 
 def reset_ddp(model: Any) -> None:
     """Put a DDP model back as it was before its first forward, keeping its parameters."""
-    model.reducer._reset_state()
+    if model.static_graph:
+        _replace_reducer(model)  # what it has learnt about the graph cannot be reset
+    else:
+        model.reducer._reset_state()
     model._has_rebuilt_buckets = False
     model._static_graph_delay_allreduce_enqueued = False
     model.require_forward_param_sync = True
+
+
+def _replace_reducer(model: Any) -> None:
+    model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, static_graph=True)
+    model.reducer._set_static_graph()
+    for hook, state in model._comm_hooks:
+        _C._distributed_c10d._register_comm_hook(model.reducer, state, hook)
 
 
 def forget_groups_created(count: int) -> None:
@@ -88,6 +104,29 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+def wrap_everywhere(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+    """Wrap a function of torch.distributed, also in the modules that have imported it by name."""
+    name = function.__name__
+    wrap(torch.distributed, name, wrapper)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("torch.distributed.") and vars(module).get(name) is function:
+            setattr(module, name, getattr(torch.distributed, name))
+
+
+def factory_names() -> list[str]:
+    """The functions of `torch` that make a tensor on a given device."""
+    names = (factory.__name__ for factory in torch.utils._device._device_constructors())
+    return [name for name in names if hasattr(torch, name)]
+
+
+def wrap_factory(name: str, wrapper: Callable[..., Any]) -> None:
+    """Both compilers know a factory by its identity, so they must be told of the new one."""
+    wrap(torch, name, wrapper)
+    torch.compiler.allow_in_graph(getattr(torch, name))
+    torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+
+
+wrap_default_device = functools.partial(wrap, torch.utils._device.DeviceContext, "__init__")
 wrap_ddp_forward_end = functools.partial(wrap, DistributedDataParallel, "_post_forward")
 wrap_join_handle = functools.partial(
     wrap, _C._distributed_c10d.Reducer, "_set_forward_pass_work_handle"

@@ -6,6 +6,7 @@ Patching `dist.all_reduce` would miss DDP, whose reducer is C++.
 import inspect
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,13 @@ from ddpkit.rank import internals
 from ddpkit.rank.calls import Call, Description
 from ddpkit.rank.ddp import Models
 from ddpkit.rank.device import DeviceWatcher
-from ddpkit.rank.flow import Flow
+from ddpkit.rank.flow import NEAR_DEADLINE, Flow
 from ddpkit.rank.gate import Gate
 from ddpkit.rank.groups import NEVER, Group, Groups
 from ddpkit.rank.ops import Op, all_ops
 from ddpkit.rank.origin import BUFFERS, GRADIENTS, Origin, Origins
 from ddpkit.rank.work import StandIn
+from ddpkit.trace import STARTUP
 from ddpkit.wire.journal import FINISHED
 
 _MOST_CACHED = 10_000
@@ -48,6 +50,15 @@ class Tap:
     def begin_cell(self) -> None:
         self._origins.clear()
         self._descriptions.clear()
+
+    def rendezvous(self, port: int | None, timeout: float) -> None:
+        """Wait until every rank has called `init_process_group` for this port."""
+        everyone = replace(self._groups.creation, name=STARTUP, timeout=timeout)
+        fields = {"op": "init_process_group", "port": port, "blocking": True}
+        description = self._describe(everyone, self._origins.current(), fields)
+        call = Call(description, lambda _: None, blocking=False)
+        self._flow.submit(call, guarded=True)
+        self._flow.wait(call)
 
     def _kernel(self, op: Op, keyset: Any, *args: Any) -> Any:
         keyset &= internals.BELOW_TAP
@@ -81,7 +92,7 @@ class Tap:
     def _call(self, op: Op, args: tuple[Any, ...], named: dict[str, Any], origin: Origin) -> Call:
         group = self._groups.of(dist.ProcessGroup.unbox(named["process_group"]))
         arguments = op.read(args, named)
-        blocking = origin.waits_at_once or not named.get("async_op", True)
+        blocking = origin.waits_at_once or not op.returns or not named.get("async_op", True)
         issuer, iteration, visit = origin.issuer, 0, 0
         if issuer == GRADIENTS:
             issuer, iteration = self.models.bucket(origin, arguments.dtype)
@@ -93,11 +104,14 @@ class Tap:
         elif issuer == "user" and (origin.via is None or "object" in origin.via):
             visit = origin.visit(issuer)
 
-        key = (op, group, arguments, origin, issuer, blocking)
+        deadline = named["timeout"] / 1000 if op.name == "monitored_barrier" else 0
+        key = (op, group, arguments, origin, issuer, blocking, deadline)
         if (description := self._descriptions.get(key)) is None:
             if len(self._descriptions) >= _MOST_CACHED:
                 self._descriptions.clear()
             fields = op.fields(arguments, group) | {"issuer": issuer, "blocking": blocking}
+            if deadline > NEAR_DEADLINE:
+                fields["timeout"] = deadline
             description = self._descriptions[key] = self._describe(group, origin, fields)
         peer = named.get("dst", named.get("src"))
         peer = -1 if peer is None else group.global_rank(peer)
@@ -106,7 +120,7 @@ class Tap:
     def _describe(self, group: Group, origin: Origin, fields: dict[str, Any]) -> Description:
         where = {"site": origin.site, "callers": origin.callers, "via": origin.via}
         whose = {"rank": self._rank, "group": group.name, "timeout": group.timeout}
-        return Description(group, fields | where | whose)
+        return Description(group, where | whose | fields)
 
     def _launch(
         self, op: Op, keyset: Any, args: tuple[Any, ...], call: Call, inference: bool, peer: int

@@ -3,6 +3,7 @@
 from ddpkit.trace.records import (
     DEFAULT_GROUP,
     GROUP_CREATION,
+    STARTUP,
     Collective,
     Expiry,
     Failure,
@@ -17,6 +18,7 @@ from ddpkit.trace.records import (
 __all__ = [
     "DEFAULT_GROUP",
     "GROUP_CREATION",
+    "STARTUP",
     "Collective",
     "Expiry",
     "Failure",

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 DEFAULT_GROUP = "default"
 # Every rank must call new_group in the same order, so those calls form a queue of their own.
 GROUP_CREATION = "creation"
+# Likewise a script's calls of init_process_group.
+STARTUP = "startup"
 
 # "held" calls are issued, but guard mode keeps them from the back end until their peers match.
 CallState = Literal["upcoming", "held", "started", "finished", "failed"]
@@ -58,6 +60,7 @@ class Collective:
     sends: tuple[int, ...] = ()  # all_to_all: elements for each member
     receives: tuple[int, ...] = ()  # all_to_all: elements from each member
     members: tuple[int, ...] = ()  # new_group: the ranks asked for
+    port: int | None = None  # init_process_group: where it looks for its peers
     numel_in: int | None = None
     numel_out: int | None = None
 
@@ -92,7 +95,7 @@ class Collective:
     def signature(self) -> tuple[object, ...]:
         """What the calls that pair up must have in common."""
         op = "send" if self.point_to_point else self.op
-        return (op, self.sizes, self.dtype, self.reduce_op, self.root, self.members)
+        return (op, self.sizes, self.dtype, self.reduce_op, self.root, self.members, self.port)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -138,6 +141,7 @@ class RankSnapshot:
     cell: int | None = None  # the cell that it is in
     finished_cells: tuple[int, ...] = ()  # cells that it ended and that other ranks are still in
     exited: bool = False  # its script ended, or it destroyed its process group
+    left_at: Site | None = None  # where a script, which may still run, destroyed that group
     failure: Failure | None = None
 
     collectives: tuple[Collective, ...] = ()  # all unfinished and the latest finished, by id

@@ -46,6 +46,17 @@ class Notebook:
     sources: dict[str, str] = field(default_factory=dict)  # by label
 
 
+@dataclass(frozen=True)
+class Script:
+    """A program for torchrun. It joins the default group itself, and its end is final."""
+
+    file: str
+    argv: tuple[str, ...]
+    module: str | None = None  # its name, if it is run as with -m
+    package_folder: str | None = None
+    cpu_swap: bool = True
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     cell: int
@@ -53,7 +64,7 @@ class Run:
     source: str | None = None
     function: bytes | None = None
     paused: bool = False
-    script: bool = False  # its end is the end of the program
+    script: Script | None = None
 
 
 @dataclass(frozen=True)
@@ -143,6 +154,14 @@ class Ended:
 
 
 @dataclass(frozen=True)
+class Membership:
+    """A script has destroyed its default group, or is about to join one."""
+
+    left: bool
+    site: Site | None = None
+
+
+@dataclass(frozen=True)
 class Spent:
     span: Span
 
@@ -165,6 +184,7 @@ class Standing:
 
     stack: tuple[Site, ...]
     upcoming: Collective | None
+    groups: dict[str, tuple[int, ...]]  # that of `upcoming`, which no call may have used yet
     nap: int = 0
     nap_began: float = 0
     nap_seconds: float = 0

@@ -1,0 +1,74 @@
+"""Finding and checking a script before any rank starts, and the settings that it runs under."""
+
+import importlib.machinery
+import importlib.util
+import os
+import tokenize
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ddpkit.control.code import check_syntax
+from ddpkit.control.settings import Settings, choose
+from ddpkit.errors import UsageError
+from ddpkit.wire.messages import Script
+
+Path = str | os.PathLike[str]
+
+_SPAWNED_TIMEOUT = 600  # for a group that the script gives no timeout, and torch neither
+
+
+def find_script(
+    name: Path, args: Sequence[object] = (), module: bool = False, cpu_swap: bool = True
+) -> Script:
+    if not isinstance(name, str | os.PathLike):
+        raise UsageError(f'A script is named by its path, as in "train.py", not by {name!r}.')
+    if isinstance(args, str) or not isinstance(args, Sequence):
+        raise UsageError(f'args is a list, as in ["--epochs", "3"], not {args!r}.')
+    name, words = os.fspath(name), tuple(map(str, args))
+    if module:
+        name, file, folder = _find_module(name)
+        script = Script(file, (file, *words), name, folder, cpu_swap)
+    else:
+        script = Script(os.path.abspath(name), (name, *words), cpu_swap=cpu_swap)
+    check_syntax(read_source(script.file), script.argv[0])
+    return script
+
+
+def read_source(file: str) -> str:
+    try:
+        with tokenize.open(file) as source:
+            return source.read()
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+    except (SyntaxError, ValueError):
+        raise UsageError(f"{file} is not Python source text.") from None
+
+
+def script_settings(
+    nproc: int, backend: str = "auto", timeout: float | None = None, fast_forward: bool = False
+) -> Settings:
+    """Without a `timeout`, the script's own apply."""
+    seconds = _SPAWNED_TIMEOUT if timeout is None else timeout
+    settings = choose(nproc, backend, "auto", seconds, fast_forward)
+    return replace(settings, join=False, overrides_timeouts=timeout is not None)
+
+
+def _find_module(name: str) -> tuple[str, str, str | None]:
+    """What `python -m name` runs, its file and its top package's folder. Imports nothing."""
+    find = importlib.machinery.PathFinder.find_spec
+    top, *rest = name.split(".")
+    spec = None
+    if all(part.isidentifier() or "-" in part for part in (top, *rest)):
+        importlib.invalidate_caches()
+        spec = find(top, [os.getcwd()]) or importlib.util.find_spec(top)
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    top_folder = folders[0] + os.sep if folders else None
+    while spec and (rest or folders):
+        if not rest:
+            name += ".__main__"
+        spec = find(rest.pop(0) if rest else "__main__", folders)
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+    if spec is None or spec.origin is None:
+        hint = " Give a script's path without -m." if name.endswith(".py") else ""
+        raise UsageError(f"There is no module named {name!r}.{hint}")
+    return name, spec.origin, top_folder

@@ -1,0 +1,71 @@
+"""Running a training script as `python SCRIPT` would under torchrun."""
+
+import atexit
+import contextlib
+import gc
+import importlib.machinery
+import importlib.util
+import io
+import os
+import sys
+import threading
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from ddpkit.rank import frames
+from ddpkit.trace import Site
+from ddpkit.wire.messages import Script
+
+
+def run_script(script: Script, namespace: dict[str, Any]) -> Site:
+    """Run it in `namespace`, which is that of `__main__`. Gives its last line."""
+    atexit._clear()  # the fork server's handlers are not the script's
+    if frames.is_library(script.file):
+        frames.count_as_user_code(script.package_folder or script.file)
+    folder = os.getcwd() if script.module else os.path.dirname(os.path.realpath(script.file))
+    sys.path[:] = [folder, *filter(None, sys.path)]
+    sys.argv = list(script.argv)
+
+    loader = importlib.machinery.SourceFileLoader("__main__", script.file)
+    code: CodeType = loader.source_to_code(loader.get_data(script.file), script.file)
+    spec: Any = script.module and frames.enter_user_code(
+        partial(importlib.util.find_spec, script.module)  # this imports its packages
+    )
+    namespace.clear()
+    namespace.update(__name__="__main__", __file__=script.file, __loader__=loader, __cached__=None)
+    namespace.update(__spec__=spec, __package__=spec and spec.parent, __doc__=None)
+    namespace["__builtins__"] = sys.modules["builtins"]
+    try:
+        frames.enter_user_code(partial(exec, code, namespace))
+    except SystemExit as exit_:
+        if not exit_.code:
+            _finish()
+        raise
+    else:
+        _finish()
+    finally:
+        _flush_files()
+    return Site(script.file, max(line or 1 for *_, line in code.co_lines()), "<module>")
+
+
+def _finish() -> None:
+    """What Python does at exit. The process stays, so that its variables can be read."""
+    frames.enter_user_code(_join_threads)
+    frames.enter_user_code(atexit._run_exitfuncs)
+
+
+def _join_threads() -> None:
+    for stop_pool in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        stop_pool()
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
+
+
+def _flush_files() -> None:
+    """Ranks are killed in the end, which would lose what the script wrote and never closed."""
+    for value in gc.get_objects():
+        if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                value.flush()
