@@ -19,6 +19,7 @@ from ddpkit.readers.tracebacks import TRACEBACKS
 from ddpkit.readers.traces import trace_of_dumps, trace_of_logs
 from ddpkit.trace import Trace
 from ddpkit.trace.evidence import Evidence
+from ddpkit.trace.file import parse as parse_saved
 
 __all__ = ["Pasted", "Source", "expand", "read"]
 
@@ -57,7 +58,11 @@ def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
         except (OSError, ReadError) as error:
             problems.append(f"{name}: {getattr(error, 'strerror', None) or error}")
             continue
-        if isinstance(content, Dump):
+        if isinstance(content, Trace):
+            if len(files) == 1:
+                return content
+            problems.append(f"{name}: it is a saved trace, which is explained alone")
+        elif isinstance(content, Dump):
             dumps.append(content)
         else:
             logs.append(content)
@@ -66,17 +71,21 @@ def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
     if not logs and not dumps:
         raise ReadError("\n".join(problems))
 
-    notes = tuple(f"Skipped {problem}." for problem in problems)
+    notes = tuple(f"Skipped {problem.rstrip('.')}." for problem in problems)
     code = {site: text for log in logs for each in log for site, text in each.code.items()}
     trace = trace_of_logs(Evidence(runs=tuple(runs(logs)), notes=notes), code)
     return trace_of_dumps(dict(_by_rank(dumps)), trace) if dumps else trace
 
 
-def _read_one(file: Source, name: str, progress: Progress, keep: int) -> Dump | list[Episode]:
+def _read_one(
+    file: Source, name: str, progress: Progress, keep: int
+) -> Trace | Dump | list[Episode]:
     with file.open("rb") if isinstance(file, Path) else nullcontext(file.stream) as stream:
         kind, blocks = sniff(stream, progress)
         if kind == "log":
             return episodes(name, scan(blocks, MESSAGES, TRACEBACKS))
+        if kind == "trace":
+            return parse_saved(whole(blocks))
         written_at = file.stat().st_mtime if isinstance(file, Path) else None
         return read_dump(name, whole(blocks), kind == "pickle", written_at, keep)
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 from ddpkit.errors import ReadError
 from ddpkit.readers import limits
 from ddpkit.readers.pickles import load_plain
-from ddpkit.readers.tags import rank_number
-from ddpkit.trace import DEFAULT_GROUP, Collective, Site
+from ddpkit.readers.tags import group_label, rank_number
+from ddpkit.trace import Collective, Site
 from ddpkit.trace.stacks import frame_at, in_backward, issuer_of, op_of
 
 T = TypeVar("T")
@@ -107,18 +107,17 @@ def _items(record: Record, key: str, kind: Any, most: int = limits.DUMP_LIST) ->
     return list(items)
 
 
-def _group_name(name: str) -> str:
-    return DEFAULT_GROUP if name == "0" else name
-
-
 def _members(config: Record) -> dict[str, tuple[int, ...]]:
     members = {}
     for name, group in config.items():
-        listed = group.get("ranks") if isinstance(group, dict) else None
+        if not isinstance(group, dict):
+            raise ReadError("`pg_config` is not the table of groups that a dump has there")
+        listed = group.get("ranks")
         if isinstance(listed, list):
             listed = str(_items(group, "ranks", int, limits.RANKS))
         if isinstance(listed, str) and (ranks := re.findall(r"\d{1,9}", listed)):
-            members[_group_name(str(name))] = tuple(rank_number(each) or 0 for each in ranks)
+            label = group_label(str(name), _get(group, "desc", "")) if name != "" else ""
+            members[label] = tuple(rank_number(each) or 0 for each in ranks)
     return members
 
 
@@ -133,7 +132,7 @@ def _call(rank: int, index: int, entry: Record) -> Collective:
     if not name:
         raise ReadError(f"entry {index} has no `profiling_name`")
     op = _OP_NAMES.get(name["op"], name["op"])
-    group = next(iter(_items(entry, "process_group", str)), str(_get(entry, "pg_id", 0)))
+    group, description, *_ = [*_items(entry, "process_group", str), "", ""]
     shapes = {side: _shapes(entry, side) for side in ("input", "output")}
     numel = {side: min(sum(map(prod, shapes[side])), _LARGEST) for side in shapes}
     agreed = _AGREED.get(op)
@@ -143,7 +142,7 @@ def _call(rank: int, index: int, entry: Record) -> Collective:
     return Collective(
         rank=rank,
         id=index,
-        group=_group_name(group),
+        group=group_label(group or str(_get(entry, "pg_id", 0)), description),
         seq=None if op in ("send", "recv") or _get(entry, "is_p2p", False) else seq,
         op=op,
         state="finished" if done else "started",

@@ -167,6 +167,7 @@ class _Reader:
             rank=tags.rank,
             printed_rank=tags.printed_rank,
             group=tags.group,
+            description=tags.description,
             group_ambiguous=tags.group_ambiguous,
             seq=counters.seq,
             op=None,

@@ -17,7 +17,7 @@ from ddpkit.errors import ReadError
 from ddpkit.readers import limits
 
 BLOCK = 1 << 16
-Kind = Literal["log", "pickle", "json"]
+Kind = Literal["log", "pickle", "json", "trace"]
 Progress = Callable[[int], object]  # told how many more bytes were read
 
 _ARCHIVES = {
@@ -33,6 +33,7 @@ _DUMP_JSON = re.compile(
     rb'.*?"(pg_config|collective_seq_id|profiling_name)"\s*:',
     re.DOTALL,
 )
+_SAVED_TRACE = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"ddpkit"')
 _CONTROL = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
 
 
@@ -83,6 +84,8 @@ def sniff(stream: IO[bytes], progress: Progress) -> tuple[Kind, Iterator[bytes]]
         head = next(blocks, b"")
         blocks = chain([head], blocks)
     _require_text(head)
+    if _SAVED_TRACE.match(head):
+        return "trace", blocks
     return "json" if _DUMP_JSON.match(head) else "log", blocks
 
 
@@ -136,10 +139,12 @@ def _decompressed(counted: _Counted) -> Iterator[bytes]:
 
 
 def whole(blocks: Iterator[bytes]) -> bytes:
-    """All of a dump, which cannot be read piece by piece."""
+    """All of a dump or a saved trace, which cannot be read piece by piece."""
     data = bytearray()
     for block in blocks:
         data += block
         if len(data) > limits.DUMP_BYTES:
-            raise ReadError(f"it is over the limit for a dump, {limits.DUMP_BYTES >> 20} MB")
+            raise ReadError(
+                f"it is over the limit for a dump or a trace, {limits.DUMP_BYTES >> 20} MB"
+            )
     return bytes(data)

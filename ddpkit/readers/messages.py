@@ -50,6 +50,7 @@ def _watchdog(hit: Hit) -> Wait:
         rank=hit.tags.rank,
         printed_rank=hit.tags.printed_rank,
         group=hit.tags.group,
+        description=hit.tags.description,
         group_ambiguous=hit.tags.group_ambiguous,
         seq=count("SeqNum"),
         op=op[1] if op else None,

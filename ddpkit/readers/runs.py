@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ddpkit.readers.episodes import Episode, is_repeat, merged
+from ddpkit.readers.tags import group_label
 from ddpkit.trace.evidence import Exit, Run, Wait
 
 _MOST_CANDIDATES = 100  # for any one search, which keeps the work linear
@@ -103,7 +104,7 @@ class _Gathering:
         self.ended |= other.ended
 
     def run(self) -> Run:
-        waits = _numbered(_once_each(self.waits))
+        waits = _numbered(_described(_once_each(self.waits)))
         return Run((*waits, *self.facts, *self.exits.values()), tuple(self.files))
 
 
@@ -143,6 +144,14 @@ def _once_each(waits: list[Wait]) -> list[Wait]:
             places[key].append(len(kept))
         kept.append(wait)
     return kept
+
+
+def _described(waits: list[Wait]) -> list[Wait]:
+    """Groups were matched by GUID. Now each gets its description, which not every line has."""
+    names = {
+        w.group: group_label(w.group, w.description) for w in waits if w.group and w.description
+    }
+    return [replace(w, group=names[w.group]) if w.group in names else w for w in waits]
 
 
 def _numbered(waits: list[Wait]) -> list[Wait]:

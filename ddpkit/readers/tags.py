@@ -16,7 +16,7 @@ _TAGS = re.compile(
     (?: rank(?P<rank>\d{1,9})\]: (?: (?: Runtime | torch\.distributed\.Dist[A-Za-z]{0,7} )Error:
         | Original exception: )? )?
     (?: \[[EWIF] (?: (?P<date>\d{3,4}) (?P<time>\d\d:\d\d:\d\d) [\d.]{0,20} )?
-        \w{1,40}\.[ch]pp:\d+\] (?: \[c10d\] )? )?
+        \w{1,40}\.[ch]pp(?::\d+)?\] (?: \[c10d\] )? )?
     (?: \[? PG (?: ID\d+ PG GUID (?P<guid>\w{1,64}?) | (?P<number>\w{1,64}?) )
         (?: \( (?P<description>[^()]{0,80}) \) )? Rank (?P<group_rank>\d{1,9}) \] )?
     (?: (?: \[Rank\d+\] )? (?: Process group | NCCL ) watchdog thread terminated with exception:
@@ -34,6 +34,7 @@ class Tags:
     rank: int | None = None
     printed_rank: int | None = None
     group: str | None = None
+    description: str | None = None
     group_ambiguous: bool = False
     at: float | None = None
 
@@ -49,9 +50,17 @@ def tags_before(text: str, end: int) -> Tags:
         rank=rank_number(tags["rank"] or in_default_group),
         printed_rank=rank_number(tags["printed"] or tags["group_rank"]),
         group=DEFAULT_GROUP if group == "0" else group,
+        description=tags["description"],
         group_ambiguous=tags["number"] not in (None, "0") and not tags["description"],
         at=_seconds(tags["date"], tags["time"]),
     )
+
+
+def group_label(name: str, description: str | None) -> str:
+    """What a live world calls this group: `default`, `3` or `3:mesh_tp`."""
+    if name in ("0", DEFAULT_GROUP):
+        return DEFAULT_GROUP
+    return f"{name}:{description}" if description and description != "undefined" else name
 
 
 def rank_number(digits: str | None) -> int | None:

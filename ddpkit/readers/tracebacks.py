@@ -18,10 +18,10 @@ from ddpkit.trace.stacks import frame_at, known_function
 TRACEBACKS = Grammar()
 
 _RANK_TAG = re.compile(r"rank(\d{1,9})\]:(?:Original)?[FT]?\Z")
-# The source line is trusted only when the next frame follows it, with nothing else between.
+# The source line is trusted only when the next frame, or the error, follows it at once.
 _FUNCTION_AND_CODE = re.compile(
     r"""\s*(?P<function>[\w<>]+)?[ ]*\n(?P<tag>\[rank\d+\]:|)[ ]*(?P<code>\S.*)\n
-    (?:(?P=tag)[ ~^]+\n)?(?P=tag)[ ]*File[ ]""",
+    (?:(?P=tag)[ ~^]+\n)?(?P=tag)[ ]*(?:File[ ]|[\w.]+Error\b)""",
     re.VERBOSE,
 )
 

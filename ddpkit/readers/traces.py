@@ -10,10 +10,11 @@ from pathlib import Path
 from ddpkit.readers import limits
 from ddpkit.readers.dumps import Dump
 from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Site, Trace
-from ddpkit.trace.evidence import UNNAMED_GROUP, Evidence, Exit, Run, Traceback, Wait
+from ddpkit.trace.evidence import Evidence, Exit, Run, Stack, Traceback, Wait
 from ddpkit.trace.roster import Roster
-from ddpkit.trace.stacks import user_line
+from ddpkit.trace.stacks import op_of, user_line
 
+_NOT_NAMED = "not named"  # views print "group not named"
 _MOST_SOURCE_BYTES = 1 << 20
 _MOST_LINES = 100_000
 
@@ -24,13 +25,14 @@ def trace_of_logs(evidence: Evidence, code: Mapping[Site, str]) -> Trace:
     run = next(hung, Run(()))
     roster = Roster(run)
     waits = {wait.rank: wait for wait in reversed(run.all(Wait))}
-    ranks = tuple(_logged_rank(rank, waits.get(rank)) for rank in roster.known)
+    stacks = {traceback.rank: traceback.stack for traceback in run.all(Traceback)}
+    ranks = tuple(_logged_rank(r, waits.get(r), stacks.get(r, ())) for r in roster.known)
     members: dict[str, list[int]] = defaultdict(list)
     for rank in ranks:
         for call in rank.collectives:
             members[call.group].append(rank.rank)
     # Of any other group, only the members that timed out are known.
-    everyone = (DEFAULT_GROUP, UNNAMED_GROUP)
+    everyone = (DEFAULT_GROUP, _NOT_NAMED)
     groups = {g: tuple(roster.known if g in everyone else each) for g, each in members.items()}
     return Trace(
         origin="log",
@@ -44,15 +46,15 @@ def trace_of_logs(evidence: Evidence, code: Mapping[Site, str]) -> Trace:
     )
 
 
-def _logged_rank(rank: int, wait: Wait | None) -> RankSnapshot:
+def _logged_rank(rank: int, wait: Wait | None, traceback: Stack) -> RankSnapshot:
     if wait is None:
         return RankSnapshot(rank=rank, state="unknown")
     call = Collective(
         rank=rank,
         id=0,
-        group=wait.group or UNNAMED_GROUP,
+        group=wait.group or _NOT_NAMED,
         seq=wait.seq,
-        op=wait.torch_op or "collective",
+        op=wait.torch_op or op_of(traceback) or "collective",
         state="started",
         numel_in=wait.numel_in,
         numel_out=wait.numel_out,

@@ -10,8 +10,6 @@ from typing import Literal, TypeVar
 
 from ddpkit.trace.records import Site, Timeout
 
-UNNAMED_GROUP = "unnamed"  # stands in a Collective for a group that its log does not name
-
 Stack = tuple[Site, ...]  # innermost first
 
 _TORCH_OPS = {
@@ -35,6 +33,7 @@ class Wait(Timeout):
 
     backend: Literal["nccl", "gloo"] = "nccl"
     rank_assumed: bool = False  # `rank` is the printed rank, as the log gives no other
+    description: str | None = None  # of the group
     group_ambiguous: bool = False  # another group may print the same name
     ran_ms: int | None = None
     at: float | None = None  # seconds into the year, by its node's clock

@@ -5,6 +5,10 @@ import pickle
 from pathlib import Path
 
 import ddpkit
+from ddpkit.diagnosis import diagnose
+from ddpkit.errors import ReadError
+from ddpkit.explaining import read
+from ddpkit.views.grid import lay_out
 
 LOGS = Path(__file__).parents[2] / "notebooks" / "logs"
 REPORTS = sorted(path.stem for path in LOGS.glob("*.log"))
@@ -19,6 +23,17 @@ def verdict(*inputs):
     """What must not depend on the form that a log arrived in."""
     report = ddpkit.explain(*inputs).to_dict()
     return report["world_size"], report["findings"], report["timeouts"]
+
+
+def everything_shown(source):
+    """The report in every form and the grid, or the reason for a refusal."""
+    try:
+        trace = read([source])
+    except ReadError as error:
+        return str(error)
+    report = diagnose(trace)
+    grid = lay_out(trace, report.findings[:1]).text()
+    return repr(report) + report._repr_html_() + json.dumps(report.to_dict()) + grid
 
 
 def only_finding(*inputs):

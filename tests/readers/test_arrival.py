@@ -5,16 +5,18 @@ import json
 import random
 import re
 import textwrap
+from io import BytesIO
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ddpkit
-from ddpkit.errors import ReadError
+from ddpkit.readers import Pasted
 from tests.readers.samples import (
     REPORTS,
     call_stack,
+    everything_shown,
     recorded,
     timeout,
     timeouts,
@@ -196,11 +198,7 @@ def test_noise_between_lines_changes_nothing(name, noise):
 
 
 def explain_or_refuse(data):
-    try:
-        report = ddpkit.explain(data)
-    except ReadError as error:
-        return str(error)
-    return repr(report) + report._repr_html_() + json.dumps(report.to_dict())
+    return everything_shown(Pasted("log", BytesIO(data)))
 
 
 @SEEDED

@@ -16,6 +16,7 @@ from tests.readers.samples import (
     STUCK,
     dump,
     entry,
+    everything_shown,
     only_finding,
     timeouts,
     traceback,
@@ -207,8 +208,5 @@ def test_any_dumps_give_a_report_or_a_reason(tmp_path_factory, random, junk):
         victim = random.choice(list(ranks.values()))[0]
         victim[random.choice([*victim, "record_id", "timeout_ms", "time_created_ns"])] = junk
     groups = {name: random.sample(range(5), random.randint(0, 4)) for name in "01"}
-    try:
-        told = repr(ddpkit.explain(write_dumps(tmp_path_factory.mktemp("dumps"), ranks, groups)))
-    except ReadError as error:
-        told = str(error)
+    told = everything_shown(write_dumps(tmp_path_factory.mktemp("rings"), ranks, groups))
     assert "dump" in told or "rank_" in told

@@ -39,7 +39,7 @@ WATCHDOGS = {
     ),
     "2.4": (
         f"{NEW} [Rank 3] {CAUGHT} {WORK} {RAN}\n{NEW} [PG 2 (mesh_tp) Rank 1] {EXCEPTION}",
-        {"group": "2", **COUNTED},
+        {"group": "2:mesh_tp", **COUNTED},
     ),
     "2.5": (
         f"{NEW} [Rank 3] {CAUGHT} {WORK} {RAN}\n{NEW} [PG ID 1 PG GUID 17 Rank 1] {EXCEPTION}",
@@ -214,6 +214,10 @@ VERDICTS = {
     "gloo": (
         traceback(1, GLOO_TIMEOUT, op="gather"),
         "absent-rank", "unknown", [], "rank 1 waited 1,800 s in gather",
+    ),
+    "gloo, one traceback lost": (
+        traceback(1, GLOO_TIMEOUT, op="gather") + f"[rank0]: {GLOO_TIMEOUT}",
+        "absent-rank", "unknown", [], "ranks 0,1 waited 1,800 s in gather",
     ),
     "stuck": (
         f"{NEW} [PG ID 0 PG GUID 0(default_pg) Rank 3] ProcessGroupNCCL's watchdog got stuck for "

@@ -39,11 +39,8 @@ def test_a_paste_shows_its_report_until_it_is_cleared(box):
     paste(box, recorded("rank0-validation"))
     assert box.report.findings[0].culprits == [0]
     assert "rank 0 did not show up" in shown(box)
-    rows = [re.sub("<.*?>", " ", row).split() for row in shown(box).split("<tr>")[2:]]
-    assert [" ".join(row) for row in rows] == [
-        "rank 0 ! suspect",
-        "ranks 1-3 … waiting all_reduce default group, seq 79999 7",
-    ]
+    grid = " ".join(re.sub("<.*?>", " ", shown(box).partition("<table")[2]).split())
+    assert re.search(r"seq 79999 rank 0 . no record ranks 1-3 . all_reduce \+7 more", grid)
     paste(box, "")
     assert (box.report, shown(box)) == (None, "")
 

@@ -11,6 +11,7 @@ import torch
 import ddpkit
 from tests.readers.samples import only_finding
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 JOB = Path(__file__).with_name("hung_job.py")
 
 pytestmark = pytest.mark.skipif(
@@ -24,7 +25,7 @@ def torchrun(case, folder, **environment):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
     command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
     command += [f"--rdzv-endpoint={folder}/.rendezvous", JOB, case, folder]
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    environment |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.PIPE) as job:
         try:
             return job.communicate(timeout=90)[1].decode()

@@ -111,7 +111,7 @@ def find_failure(run: Run) -> Finding | None:
         culprits = known([death.rank])
         cause = signal.Signals(-(death.code or 0)).name
         headline = f"{name(culprits)} died: killed by {cause}"
-        causes = ["the machine ran out of memory."] if cause == "SIGKILL" else []
+        causes = ["it ran out of memory, or the scheduler ended it."] if cause == "SIGKILL" else []
         fix = (
             "read `dmesg` and the scheduler's log on that node; PYTHONFAULTHANDLER=1 adds a stack."
         )

@@ -167,15 +167,17 @@ def _heads(waits: list[Wait]) -> list[Wait]:
 
 
 def _places(waits: list[Wait], stacks: Stacks) -> list[list[Wait]]:
-    """Waits by collective. A line whose group was not printed joins the only group with its seq."""
+    """Waits by collective. One whose group or op was not printed joins the only one that fits."""
     named: dict[int | None, set[str]] = {}
     for wait in waits:
         if wait.group:
             named.setdefault(wait.seq, set()).add(wait.group)
 
+    ops = sorted({op for wait in waits if (op := wait.op or op_of(stacks.of(wait)))})
+
     def collective(wait: Wait) -> object:
         if wait.seq is None:
-            return wait.op or op_of(stacks.of(wait))
+            return wait.op or op_of(stacks.of(wait)) or (ops[0] if len(ops) == 1 else None)
         groups = named.get(wait.seq, set())
         return wait.seq, wait.group or (min(groups) if len(groups) == 1 else None)
 
