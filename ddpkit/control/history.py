@@ -72,8 +72,9 @@ class History:
 
     def standing(self) -> Standing | None:
         note = self.header.note
-        if note != self._standing[0] and (standing := note and self._reader.note(note)) is not None:
-            self._standing = (note, standing or None)
+        if note and note != self._standing[0] and (standing := self._reader.note(note)):
+            self._standing = (note, standing)
+            self.groups |= standing.groups
         return self._standing[1] if note == self._standing[0] else None
 
     def issued_at(self, call_id: int) -> float:

@@ -115,6 +115,8 @@ class Monitor:
         crew.patience.run(crew.time.running and not held)
         self._note_missed_deadlines(waits)
         self._note_findings(waits)
+        # The back end has an unguarded mismatch, and may yet finish it or crash on it.
+        active |= bool(trace.mode == "observe" and waits.mismatches and self._is_ripening())
         if self.expired:
             self._quiet = not active
             return not active and not self._is_ripening(), math.inf

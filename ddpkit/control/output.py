@@ -1,5 +1,6 @@
 """What the ranks print, with equal lines folded into one."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Collection
@@ -21,9 +22,7 @@ class Line(NamedTuple):
     text: str  # with its label
 
 
-class _Pending(NamedTuple):
-    stream: str
-    text: bytes
+_Queue = deque[tuple[float, bytes]]  # each line with the time that it came
 
 
 class Output:
@@ -31,9 +30,10 @@ class Output:
 
     def __init__(self, world_size: int) -> None:
         self.recent: deque[Line] = deque(maxlen=_RECENT)
-        self._pending: list[deque[tuple[float, _Pending]]] = [
-            deque(maxlen=_MOST_PENDING) for _ in range(world_size)
-        ]
+        self._pending: dict[str, list[_Queue]] = {
+            stream: [deque(maxlen=_MOST_PENDING) for _ in range(world_size)]
+            for stream in ("stdout", "stderr")
+        }
         self._partial: dict[tuple[int, str], bytes] = {}
         self._unshown: deque[Line] = deque(maxlen=world_size * _MOST_PENDING)
         self._dropped = 0
@@ -43,29 +43,33 @@ class Output:
         if rest:
             rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]  # a progress bar's earlier states
             self._partial[rank, stream] = rest[: _LONGEST_LINE + 1]
-        pending, now = self._pending[rank], time.monotonic()
+        pending, now = self._pending[stream][rank], time.monotonic()
         self._dropped += max(len(pending) + len(lines) - _MOST_PENDING, 0)
-        pending.extend((now, _Pending(stream, _final(line))) for line in lines[-_MOST_PENDING:])
+        pending.extend((now, _final(line)) for line in lines[-_MOST_PENDING:])
 
     def fold(self, speakers: Collection[int], everything: bool = False) -> None:
         """Let go of the lines that all `speakers` have printed, or that have waited long enough."""
         if everything:
             for rank, stream in list(self._partial):
                 self.feed(rank, stream, b"\n")
-        overdue = time.monotonic() - _HOLD
+        overdue = math.inf if everything else time.monotonic() - _HOLD
+        for stream in self._pending:
+            self._fold(stream, set(speakers), overdue)
+
+    def _fold(self, stream: str, speakers: set[int], overdue: float) -> None:
         turns: Counter[int] = Counter()
-        while queues := {rank: queue for rank, queue in enumerate(self._pending) if queue}:
-            heads: dict[_Pending, list[int]] = {}
+        while queues := {rank: queue for rank, queue in enumerate(self._pending[stream]) if queue}:
+            heads: dict[bytes, list[int]] = {}
             for rank, queue in queues.items():
                 heads.setdefault(queue[0][1], []).append(rank)
-            complete = len(heads) == 1 and queues.keys() >= set(speakers)
-            if not (everything or complete or any(q[0][0] < overdue for q in queues.values())):
+            complete = len(heads) == 1 and queues.keys() >= speakers
+            if not complete and all(queue[0][0] > overdue for queue in queues.values()):
                 return
             line = _first(heads, queues, turns)
             turns.update(heads[line])
             for rank in heads[line]:
                 queues[rank].popleft()
-            self._emit(line.stream, heads[line], _decode(line.text))
+            self._emit(stream, heads[line], _decode(line))
 
     def say(self, stream: str, ranks: list[int], text: str) -> None:
         """Add something that the ranks did not print themselves, such as a cell's value."""
@@ -79,6 +83,10 @@ class Output:
         self._dropped = 0
         return lines, dropped
 
+    def clear(self) -> None:
+        self.take()
+        self.recent.clear()
+
     def _emit(self, stream: str, ranks: list[int], text: str) -> None:
         line = Line(stream, f"[{ranges(ranks)}] {text}")
         self._dropped += len(self._unshown) == self._unshown.maxlen
@@ -87,10 +95,10 @@ class Output:
 
 
 def _first(
-    heads: dict[_Pending, list[int]],
-    queues: dict[int, deque[tuple[float, _Pending]]],
+    heads: dict[bytes, list[int]],
+    queues: dict[int, _Queue],
     turns: Counter[int],
-) -> _Pending:
+) -> bytes:
     """The oldest line, unless another rank is about to come to it. At a tie, ranks take turns."""
     if len(heads) == 1:
         return next(iter(heads))

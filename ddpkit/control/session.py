@@ -160,13 +160,14 @@ class Session:
                 lambda: any(link.death for link in links) or not any(link.busy for link in links),
                 _START_PATIENCE,
             )
+            fold_output(crew, everything=True)
             if not any(link.death or link.busy for link in links):
+                crew.output.clear()  # some releases of gloo greet from every rank
                 for link in links:
                     link.ended = None
                 return
             dead = next((link for link in links if link.death), None)
             why = f"rank {dead.rank} {dead.death.summary}" if dead and dead.death else "timed out"
-            fold_output(crew, everything=True)
             said = "\n".join(line.text for line in crew.output.recent) or forkserver.last_words()
         raise RankError(f"The ranks did not start ({why}).\n{said}".strip())
 

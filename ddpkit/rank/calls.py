@@ -84,6 +84,7 @@ class Ledger:
         self._journal = status.journal
         self.unfinished: dict[int, Call] = {}
         self.last_seq: Counter[str] = Counter()
+        self.members: dict[str, tuple[int, ...]] = {}  # of the groups of upcoming calls
         self._last_turn: Counter[object] = Counter()
         # However far the world falls behind, it must find each group's latest call.
         self._latest: dict[str, int] = {}
@@ -95,6 +96,7 @@ class Ledger:
     def upcoming(self, call: Call) -> Collective:
         """The record that `call` would get if it were issued now."""
         record = call.description.record
+        self.members[record.group] = call.description.group.members
         paired = record.point_to_point and call.peer >= 0
         return Collective(
             **call.description.fields,

@@ -17,6 +17,9 @@ from ddpkit.rank.status import Cancelled, Status
 from ddpkit.wire.journal import ANY_CALL, HELD, RUNNING, WAITING
 from ddpkit.words import name_ranks
 
+# A call's own deadline is waited out if it is this near. One further off is as good as a hang.
+NEAR_DEADLINE = 30.0
+
 
 class Flow:
     def __init__(self, status: Status, mailbox: Mailbox, guarded: bool) -> None:
@@ -53,7 +56,7 @@ class Flow:
     def wait(self, call: Call, timeout: float | None = None) -> None:
         if not call.done:
             call.blocked_at = call.blocked_at or time.monotonic()
-            with self.waiting(call.id, deadline=timeout is not None):
+            with self.waiting(call.id, deadline=timeout is not None and timeout <= NEAR_DEADLINE):
                 self._await(call, timeout)
         if call.error:
             self.failed_wait = (call.error, call.id)

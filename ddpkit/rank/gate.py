@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import time
+from dataclasses import replace
 from types import FrameType
 from typing import Literal
 
@@ -119,7 +120,7 @@ class Gate:
         status, start = self._status, time.monotonic()
         with status.lock:
             self._held, self.wants_pause = True, False
-            site = self._stand(journal.PAUSED, Standing(_stack(), upcoming))
+            site = self._stand(journal.PAUSED, self._standing(upcoming))
             try:
                 status.block(lambda: not self._held)
             finally:
@@ -193,7 +194,9 @@ class Gate:
         with status.lock:
             self._naps += 1
             self._nap_fault, nap = fault, self._naps
-            standing = Standing(_stack(), upcoming, nap, began, seconds)
+            standing = replace(
+                self._standing(upcoming), nap=nap, nap_began=began, nap_seconds=seconds
+            )
             while self._woken < nap:
                 if self.wants_pause:
                     self.hold(upcoming)
@@ -204,6 +207,10 @@ class Gate:
                     status.block(lambda: status.activity == journal.RUNNING)
                 finally:
                     self._move_on(kind, start, site)
+
+    def _standing(self, upcoming: Collective | None) -> Standing:
+        groups = {upcoming.group: self._ledger.members[upcoming.group]} if upcoming else {}
+        return Standing(_stack(), upcoming, groups)
 
     def _stand(self, activity: int, standing: Standing) -> Site | None:
         self._status.publish(activity, note=self._status.journal.write_note(standing))

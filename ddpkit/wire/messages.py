@@ -65,6 +65,7 @@ class Run:
     function: bytes | None = None
     paused: bool = False
     script: Script | None = None
+    survey: bool = False  # count the lines that it runs
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,16 @@ class Membership:
 
     left: bool
     site: Site | None = None
+
+
+Line = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """How often each of the user's lines followed each other, in the order of first occurrence."""
+
+    steps: dict[tuple[Line | None, Line], int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: lab test lint bench notebooks test-torch
+
+# Jupyter's own options go in LAB_ARGS, as in: make lab LAB_ARGS="--no-browser --port 8890"
+lab: $(VENV)/.installed
+	$(BIN)/jupyter lab --ip 127.0.0.1 --notebook-dir notebooks \
+		--LabApp.default_url /lab/tree/00-index.ipynb $(LAB_ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(TEST_ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and \
+		"ddpkit needs Python 3.10 or newer. Name one, as in: make lab PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing ddpkit, PyTorch and JupyterLab into $(VENV). This takes a few minutes, once."
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	@touch $(VENV)/.installed $@

@@ -1,0 +1,19 @@
+# micromamba create -f environment.yml && micromamba run -n ddpkit jupyter lab notebooks
+name: ddpkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python >=3.10
+  - pytorch >=2.6
+  - cloudpickle >=3
+  - ipywidgets >=8.1
+  - jupyterlab >=4.2
+  - matplotlib-base >=3.8
+  - nest-asyncio2 >=1.7
+  - tqdm
+  - hatchling >=1.27
+  - editables
+  - pip
+  - pip:
+      - --editable .

@@ -1,0 +1,30 @@
+"""torchrun, with its store on loopback. Left alone, the store listens on every interface."""
+
+import os
+import socket
+import sys
+
+COMMAND = [sys.executable, __file__]
+
+
+def loopback_store(host, port, world_size, is_master, timeout, **options):
+    from torch.distributed import TCPStore
+
+    if is_master:
+        options["master_listen_fd"] = socket.create_server((host, port)).detach()
+    return TCPStore(host, port, world_size, is_master, timeout, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # this folder's packages must not shadow installed ones
+    from torch.distributed import run
+    from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
+
+    static_tcp_rendezvous.TCPStore = loopback_store
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    run.main(["--master-addr=127.0.0.1", f"--master-port={free_port()}", *sys.argv[1:]])
