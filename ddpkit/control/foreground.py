@@ -54,10 +54,14 @@ class Foreground:
             self._console.show()
             await asyncio.sleep(_SLICE)
 
+    def finish_output(self) -> str:
+        """Show the last output, and give the tracebacks that have yet to be shown."""
+        self._console.show(final=True)
+        return self._console.take_tracebacks()
+
     def conclude(self, raise_errors: bool = False) -> Trace:
         """Show the last output, the errors, and any verdict that the user has not seen."""
-        self._console.show(final=True)
-        tracebacks = self._console.take_tracebacks()
+        tracebacks = self.finish_output()
         if tracebacks and not raise_errors:
             print(tracebacks, file=sys.stderr, flush=True)
         trace = self._session.trace()
