@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ddpkit.cli import check, explain, run
+from ddpkit.cli import check, explain, lab, run
 from ddpkit.errors import DdpkitError
 
 # Each has `add_parser(commands)`, which returns its parser, and `run(options)`, which returns the
 # exit status. They import what is heavy inside `run`, so that no command pays for another.
-COMMANDS = [run, check, explain]
+COMMANDS = [lab, run, check, explain]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

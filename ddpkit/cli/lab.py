@@ -1,0 +1,89 @@
+"""`ddpkit lab`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ddpkit.errors import UsageError
+from ddpkit.words import count
+
+INDEX = "00-index.ipynb"
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_SHIPPED = ("*.ipynb", "logs/*.log", "logs/*.md", "scripts/*.py")
+
+
+def add_parser(
+    commands: argparse._SubParsersAction[argparse.ArgumentParser],
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        "lab",
+        help="copy the course to a folder and open it in JupyterLab",
+        description="Copy the course to a folder and open it in JupyterLab. A file that is "
+        "already there is never changed: delete a notebook to get a fresh copy.",
+    )
+    parser.add_argument(
+        "folder", nargs="?", default="ddpkit-course", metavar="DIR", help="default: %(default)s"
+    )
+    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    parser.add_argument("--no-browser", action="store_true", help="only print the address")
+    parser.add_argument("--port", type=int, help="default: the first free one from 8888")
+    parser.add_argument("--allow-root", action="store_true", help="as in a container")
+    return parser
+
+
+def run(options: argparse.Namespace) -> int:
+    folder = Path(options.folder).expanduser()
+    copied, kept = copy_course(folder)
+    left = f", and left {count(kept, 'file')} as found" if kept else ""
+    print(f"Copied {count(copied, 'file')} to {folder}{left}.", flush=True)
+    if not options.copy_only:
+        _become_jupyterlab(folder, options)
+    return 0
+
+
+def copy_course(folder: Path) -> tuple[int, int]:
+    """How many files were copied, and how many were there already."""
+    # A wheel holds the notebooks inside the package, and a checkout beside it.
+    course = next((p for p in (_PACKAGE, _PACKAGE.parent) if (p / "notebooks").is_dir()), None)
+    if course is None:
+        raise UsageError("this installation has no notebooks. Install ddpkit again.")
+    course /= "notebooks"
+    files = [file for pattern in _SHIPPED for file in sorted(course.glob(pattern))]
+    missing = [file for file in files if not os.path.lexists(folder / file.relative_to(course))]
+    for file in missing:
+        target = folder / file.relative_to(course)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(_unrun(file) if file.suffix == ".ipynb" else file.read_bytes())
+        except OSError as error:
+            raise UsageError(f"cannot write {target}: {error.strerror}") from None
+    return len(missing), len(files) - len(missing)
+
+
+def _unrun(file: Path) -> bytes:
+    """The notebook without its stored outputs, which would give the predictions away."""
+    notebook = json.loads(file.read_bytes())
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+    return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
+
+
+def _become_jupyterlab(folder: Path, options: argparse.Namespace) -> NoReturn:
+    """In place of this process, so that Ctrl+C and signals reach the server directly."""
+    command = [
+        *(sys.executable, "-m", "jupyterlab"),
+        "--ip=127.0.0.1",
+        f"--ServerApp.root_dir={folder.resolve()}",
+        f"--LabApp.default_url=/lab/tree/{INDEX}",
+        *["--no-browser"] * options.no_browser,
+        *["--allow-root"] * options.allow_root,
+        *[f"--port={options.port}"] * (options.port is not None),
+    ]
+    os.execv(sys.executable, command)

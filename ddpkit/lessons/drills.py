@@ -1,0 +1,149 @@
+"""A seeded fault in one training program, for a learner to find with the verdict hidden."""
+
+import random
+from dataclasses import dataclass
+
+from ddpkit.control import arguments
+from ddpkit.control.world import spawn
+from ddpkit.errors import UsageError
+from ddpkit.lessons.feedback import Feedback
+from ddpkit.lessons.running import run_quietly
+
+# Every drill runs this text. The fault is in one rank's loader, so reading gives nothing away.
+_PROGRAM = """\
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+model = DDP(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1)))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+storage = dist.new_group()
+
+def train():
+    for epoch in range(3):
+        for batch in loader.epoch(epoch):
+            if batch.stop_requested:
+                return
+            if batch.snapshot_requested:
+                dist.barrier(group=storage)
+            ddpkit.sleep(batch.read_seconds)
+            model(torch.randn(4, batch.features)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        dist.barrier()
+        dist.all_reduce(torch.ones(batch.classes))
+
+train()
+"""
+_EPOCHS = 3
+
+
+@dataclass(frozen=True)
+class _Batch:
+    features: int = 8
+    classes: int = 10
+    read_seconds: float = 0
+    stop_requested: bool = False
+    snapshot_requested: bool = False
+
+
+@dataclass(frozen=True)
+class _Loader:
+    epochs: list[list[_Batch]]
+
+    def epoch(self, number: int) -> list[_Batch]:
+        return self.epochs[number]
+
+
+@dataclass(frozen=True)
+class _Fault:
+    story: str
+    clue: str  # what tells this kind from the others
+    batch: _Batch | None  # what takes the place of a sound batch; None drops it
+
+
+_FAULTS = {
+    "slow-rank": _Fault(
+        "a read that took an hour",
+        "The rank is running with an empty queue, so it waits for no one.",
+        _Batch(read_seconds=3600),
+    ),
+    "missing-collective": _Fault(
+        "a request to stop that no other rank got",
+        "The rank is idle: it has finished without making the call.",
+        _Batch(stop_requested=True),
+    ),
+    "collective-mismatch": _Fault(
+        "an epoch with one batch too few",
+        "All ranks wait at one seq of one group, in different ops.",
+        None,
+    ),
+    "argument-mismatch": _Fault(
+        "a shard that lacks one class",
+        "All ranks wait in the same op at the same seq, with different sizes.",
+        _Batch(classes=9),
+    ),
+    "wait-cycle": _Fault(
+        "a request for a snapshot that no other rank got",
+        "The rank waits in one group for ranks that wait for it in another.",
+        _Batch(snapshot_requested=True),
+    ),
+    "rank-failed": _Fault(
+        "a batch with too few features",
+        "The rank has raised, and the others wait for its gradients.",
+        _Batch(features=7),
+    ),
+}
+
+
+class Drill:
+    """Start ranks and run a training program into one fault. A seed always gives the same drill.
+
+    Inspect `world`, then call `answer`. `source` is the program.
+    """
+
+    source = _PROGRAM
+
+    def __init__(self, seed: int) -> None:
+        if not arguments.is_integer(seed):
+            raise UsageError(f"A drill's seed is a whole number, as in Drill(7), not {seed!r}.")
+        chance = random.Random(int(seed))
+        world_size, batches = chance.randint(4, 6), chance.randint(3, 6)
+        self._kind = chance.choice(list(_FAULTS))
+        self._rank = chance.randrange(world_size)
+        self._epoch = chance.randrange(_EPOCHS)
+
+        sound = [[_Batch()] * batches for _ in range(_EPOCHS)]
+        faulty = [list(epoch) for epoch in sound]
+        planted = _FAULTS[self._kind].batch
+        faulty[self._epoch][-1:] = [planted] if planted else []
+
+        self.world = spawn(world_size, backend="gloo", fast_forward=True, hide_verdict=True)
+        self.world.push(loader=_Loader(sound))
+        self.world.push(self._rank, loader=_Loader(faulty))
+        run_quietly(self.world, self.source)
+        self._report = self.world.diagnose()  # kept, because the learner may move the ranks on
+
+    def answer(self, rank: int | None, kind: str | None) -> Feedback:
+        """Say how the learner did, and what was planted. Half an answer reveals nothing."""
+        if rank is None or kind is None:
+            kinds = f"The kinds: {', '.join(_FAULTS)}."
+            return Feedback(passed=None, headline="Name a rank and a kind.", lines=[kinds])
+        rank = arguments.one_rank(rank, self.world.world_size)
+        if kind not in _FAULTS:
+            raise UsageError(f"kind is one of {', '.join(_FAULTS)}, not {kind!r}.")
+        marks = {True: "right", False: "wrong"}
+        right_rank, right_kind = rank == self._rank, kind == self._kind
+        fault = _FAULTS[self._kind]
+        return Feedback(
+            passed=right_rank and right_kind,
+            headline=f"The rank is {marks[right_rank]}, and the kind is {marks[right_kind]}.",
+            lines=[
+                f"Planted on rank {self._rank}, in epoch {self._epoch}: {fault.story}.",
+                f"That is {self._kind}. {fault.clue}",
+            ],
+            report=self._report,
+            folded=False,
+        )
+
+    def __repr__(self) -> str:
+        return f"<ddpkit.lessons.Drill on {self.world.world_size} ranks>"

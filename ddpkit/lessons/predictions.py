@@ -1,0 +1,36 @@
+"""Holding the verdict back until the learner has named a suspect."""
+
+from ddpkit.control import arguments
+from ddpkit.control.world import World
+from ddpkit.lessons.feedback import Feedback
+from ddpkit.lessons.running import require_world
+from ddpkit.words import name_ranks
+
+
+def verdict(world: World, suspect: int | str | None = None) -> Feedback:
+    """The verdict, beside the learner's prediction: a rank, or "nobody" for no single rank.
+
+    Without a prediction the verdict stays folded.
+    """
+    require_world(world, "verdict")
+    report = world.diagnose()
+    if not report.findings:
+        headline = "Nothing is stuck. Run the cell that starts the hang, then this one."
+        return Feedback(passed=None, headline=headline)
+    if suspect is None:
+        headline = "Set suspect to your prediction and run this again, or open the verdict."
+        return Feedback(passed=None, headline=headline, report=report)
+
+    culprits = report.findings[0].culprits
+    if suspect == "nobody":
+        predicted, right = "no single rank", not culprits
+    else:
+        rank = arguments.one_rank(suspect, world.world_size)
+        predicted, right = f"rank {rank}", rank in culprits
+    named = name_ranks(culprits) if culprits else "no single rank"
+    return Feedback(
+        passed=right,
+        headline=f"You predicted {predicted}, and the verdict names {named}.",
+        report=report,
+        folded=False,
+    )

@@ -1,0 +1,22 @@
+"""Running code on the learner's world without giving the verdict away."""
+
+from ddpkit.control.foreground import Foreground
+from ddpkit.control.world import World
+from ddpkit.errors import UsageError
+
+PATIENCE = 120.0  # real seconds; an endless loop must not hold the kernel for ever
+
+
+def require_world(world: object, function: str) -> None:
+    if not isinstance(world, World):
+        raise UsageError(
+            f"lessons.{function} takes the world from ddpkit.spawn first, not {world!r}."
+        )
+
+
+def run_quietly(world: World, source: str) -> None:
+    """Show what the ranks print, but neither their tracebacks nor a finding."""
+    world.run(source, wait=False)
+    foreground = Foreground(world._session)
+    foreground.settle(PATIENCE)
+    foreground.finish_output()
