@@ -1,12 +1,15 @@
 """`ddpkit.load`: a saved trace, with a world's views and verdict."""
 
 from ddpkit.inspector import Inspector
+from ddpkit.readers import job
 from ddpkit.trace import Trace, file
 from ddpkit.words import count
 
 
 def load(path: file.FilePath) -> "Recording":
-    """Open what `world.save` wrote. It needs no torch and starts no process."""
+    """Open what `world.save` or `ddpkit.record` wrote. It needs no torch and starts no process."""
+    if (folder := file.as_path(path)).is_dir():
+        return Recording(job.read(list(filter(job.is_record, folder.rglob("*"))), folder=folder))
     return Recording(file.read(path))
 
 

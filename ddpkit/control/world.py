@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 from ddpkit.control import arguments, registry
 from ddpkit.control.arguments import Ranks
 from ddpkit.control.code import Code, as_cell
+from ddpkit.control.comparison import Comparison, compare
+from ddpkit.control.feed import Feed
 from ddpkit.control.foreground import Foreground
 from ddpkit.control.schedule import Schedule
 from ddpkit.control.session import Session
@@ -57,6 +59,7 @@ class World(Steering, Inspector):
         self.world_size = settings.world_size
         self.backend = settings.backend
         self.mode = settings.mode
+        self._closed = False
         self._start()
         registry.add(self)
         print(f"Started {self._summary()}.", flush=True)
@@ -107,6 +110,11 @@ class World(Steering, Inspector):
                 f"Ask for repr({expression})."
             ) from None
 
+    def compare(self, expression: str, ranks: Ranks = None, *, timeout: float = 10) -> Comparison:
+        """An expression on every rank, with the odd one out marked. Tensors are summarised."""
+        chosen = arguments.some_ranks(ranks, self.world_size)
+        return compare(self._session, expression, chosen, arguments.seconds(timeout, "timeout"))
+
     def push(self, ranks: Ranks = None, /, **values: object) -> None:
         """Copy values, functions and classes to the ranks' namespaces: `push(Net=Net, lr=0.1)`."""
         self._assign(arguments.some_ranks(ranks, self.world_size), values, in_frame=False)
@@ -148,6 +156,7 @@ class World(Steering, Inspector):
 
     def close(self) -> None:
         """End the ranks. Closing twice does no harm."""
+        self._closed = True
         registry.remove(self)
         self._current.close()
 
@@ -174,6 +183,9 @@ class World(Steering, Inspector):
 
     def _snapshot_with_stacks(self) -> Trace:
         return self._session.trace(all_stacks=True)
+
+    def _feed(self) -> Feed:
+        return Feed(self)
 
     def _run(
         self,

@@ -15,6 +15,7 @@ from ddpkit.views.signs import Sign
 from ddpkit.words import count, name_group, name_ranks
 
 _COLUMNS = 5
+MOST_CELLS = _COLUMNS + 1  # the last counts the calls beyond the others
 _LOOK_BACK = 2  # finished columns before the first one that is not
 _MOST_BLOCKS = 4
 _MOST_ROWS = 12
@@ -97,7 +98,8 @@ def lay_out(trace: Trace, findings: Sequence[Finding] = (), *, roll_call: bool =
         chosen = [_Queue(trace, DEFAULT_GROUP, False, [], [], findings)]
 
     unfolded = roll_call and len(trace.ranks) <= _MOST_UNFOLDED
-    blocks, left_out = [], []
+    blocks: list[Block] = []
+    left_out = []
     for queue in chosen:
         everyone = roll_call and not blocks
         headings, cells_of = queue.columns()
@@ -172,12 +174,12 @@ class _Queue:
         return self._latest_transfers() if self.point_to_point else self._window_of_seqs()
 
     def _window_of_seqs(self) -> tuple[list[str], Callable[[RankSnapshot], tuple[Cell, ...]]]:
-        known = sorted({call.seq or 0 for call in self.calls})
+        known = {call.seq or 0: call for call in self.calls}
         differing = {calls[0].seq or 0 for calls in self.mismatches}
         open_seqs = {call.seq or 0 for call in self.calls if call.state != "finished"}
         focus = min(differing or open_seqs, default=None)
-        start = len(known) if focus is None else known.index(focus) - _LOOK_BACK
-        seqs = known[max(min(start, len(known) - _COLUMNS), 0) :][:_COLUMNS]
+        start = len(known) if focus is None else sorted(known).index(focus) - _LOOK_BACK
+        seqs = sorted(known)[max(min(start, len(known) - _COLUMNS), 0) :][:_COLUMNS]
         calls = {(call.rank, call.seq or 0): call for call in self.calls}
         members = set(self.members)
 
@@ -192,7 +194,7 @@ class _Queue:
             cells = [
                 self._cell(call, seq in differing)
                 if (call := calls.get((rank.rank, seq)))
-                else Cell(self._gap(rank, seq), position=(self.group, seq or None))
+                else Cell(signs.gap_sign(self.trace, rank, known[seq]), "", position(known[seq]))
                 for seq in seqs
             ]
             more = Cell(words=f"+{beyond(rank):,} more" if beyond(rank) else "")
@@ -233,15 +235,6 @@ class _Queue:
         here = (f for f in self.findings if (f.group, f.seq) == (call.group, call.seq))
         blamed = any(call.rank in finding.culprits for finding in here)
         return replace(cell, sign=signs.BLAMED) if blamed else cell
-
-    def _gap(self, rank: RankSnapshot, seq: int) -> Sign:
-        """What can be said of a call that the trace does not hold."""
-        issued = rank.last_seq.get(self.group, 0) >= seq
-        if self.trace.origin == "live":  # which keeps every unfinished call
-            return signs.FINISHED if issued else signs.NOT_ISSUED
-        dumped = self.trace.evidence and rank.rank in self.trace.evidence.dumped
-        counted = self.group in rank.last_seq or not rank.dropped
-        return signs.NOT_ISSUED if dumped and counted and not issued else signs.NO_RECORD
 
 
 def _queues(trace: Trace, findings: Sequence[Finding]) -> list[_Queue]:

@@ -26,8 +26,8 @@ def classes(look: str) -> list[str]:
 
 
 @cache
-def style(sheet: str) -> Markup:
-    css = files(__package__).joinpath(sheet).read_text(encoding="utf-8")
+def style(*sheets: str) -> Markup:
+    css = "".join((files(__package__) / sheet).read_text(encoding="utf-8") for sheet in sheets)
     return tag("style", Markup(" ".join(re.sub(r"(?s)/\*.*?\*/", "", css).split())))
 
 

@@ -24,14 +24,14 @@ class Queues(Displayed, tuple[list[Collective], ...], view="queues"):
 
 
 def text(queues: Queues) -> str:
-    return _table(queues).text()
+    return table(queues).text()
 
 
 def html(queues: Queues) -> str:
-    return output(_table(queues).html())
+    return output(table(queues).html())
 
 
-def _table(queues: Queues) -> Table:
+def table(queues: Queues) -> Table:
     alike: dict[tuple[Line, ...], list[int]] = {}
     for rank in queues._ranks:
         alike.setdefault(tuple(_rows(rank)), []).append(rank.rank)

@@ -33,16 +33,20 @@ def html(report: Report) -> str:
     )
 
 
+def headline(finding: Finding) -> str:
+    sureness = "" if finding.certainty == "proven" else f" ({finding.certainty})"
+    return f"{finding.kind}{sureness}: {finding.headline}"
+
+
 def _blocks(report: Report) -> Iterator[_Block]:
     notes = [line for note in report.notes for line in _wrap("", note)]
     if not report.findings:
         yield "No finding.", "clear", notes
     for index, finding in enumerate(report.findings):
-        sureness = "" if finding.certainty == "proven" else f" ({finding.certainty})"
         body = _body(finding, report.sources)
         if notes and index == len(report.findings) - 1:
             body += ["", *notes]
-        yield f"{finding.kind}{sureness}: {finding.headline}", "finding", body
+        yield headline(finding), "finding", body
     for warning in report.warnings:
         yield (
             f"warning, {warning.kind}: {warning.headline}",

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ddpkit.trace import Collective, RankSnapshot
+from ddpkit.trace import Collective, RankSnapshot, Trace
 from ddpkit.views.markup import Styled
 from ddpkit.words import duration, ranges
 
@@ -44,6 +44,18 @@ _ISSUERS = {"buffer broadcast": "buffers", "DDP constructor": "DDP init"}
 
 def call_sign(call: Collective) -> Sign:
     return _CALLS.get(call.state, UNFINISHED)
+
+
+def gap_sign(trace: Trace, rank: RankSnapshot, peers: Collective) -> Sign:
+    """What can be said of a rank's side of its `peers` call, when the trace does not hold it."""
+    if peers.seq is None:
+        return NO_RECORD if trace.origin != "live" or peers.state == "finished" else NOT_ISSUED
+    issued = rank.last_seq.get(peers.group, 0) >= peers.seq
+    if trace.origin == "live":  # which keeps every unfinished call
+        return FINISHED if issued else NOT_ISSUED
+    dumped = trace.evidence and rank.rank in trace.evidence.dumped
+    counted = peers.group in rank.last_seq or not rank.dropped
+    return NOT_ISSUED if dumped and counted and not issued else NO_RECORD
 
 
 def rank_sign(rank: RankSnapshot) -> Sign:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from markupsafe import Markup
+
 from ddpkit.diagnosis.waits import Waits
 from ddpkit.display import Displayed
 from ddpkit.trace import DEFAULT_GROUP, Collective, Timeout, Trace
@@ -27,17 +29,20 @@ def text(log: WatchdogLog) -> str:
 
 
 def html(log: WatchdogLog) -> str:
-    lines = (
-        tag("span", line, look="strong" * line.startswith("#")) for line in log.splitlines(True)
-    )
-    return output(tag("pre", *lines, look="wrapped"))
+    return output(body(log))
+
+
+def body(log: WatchdogLog) -> Markup:
+    lines = log.splitlines(keepends=True)
+    spans = (tag("span", line, look="strong" if line.startswith("#") else "") for line in lines)
+    return tag("pre", *spans, look="wrapped")
 
 
 def _rebuild(trace: Trace) -> tuple[list[str], list[Timeout]]:
+    if not trace.timeouts:
+        return ["Simulated by ddpkit: no timeout is on record."], []
     remark = f"Simulated by ddpkit from the {trace.origin}'s timeouts, in NCCL's current wording."
-    return [remark if trace.timeouts else "Simulated by ddpkit: no timeout is on record."], list(
-        trace.timeouts
-    )
+    return [remark], list(trace.timeouts)
 
 
 def _simulate(trace: Trace) -> tuple[list[str], list[Timeout]]:

@@ -1,0 +1,123 @@
+"""Summaries of values, made on a rank so that no tensor travels to the kernel."""
+
+import dataclasses
+import hashlib
+import re
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy
+import torch
+
+# The words for a value, and a digest of its whole content. None: the content cannot be read.
+Summary = tuple[str, str | None]
+
+_MOST_PARTS = 5000
+_MOST_VARIABLES = 80
+_DEEPEST = 6
+_LONGEST = 80
+_PLAIN = (int, float, complex, str, bytes, type(None))
+_CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+def parts(value: object) -> dict[str, Summary]:
+    """Each tensor or plain value inside `value`, by its path."""
+    leaves = _leaves("", value, 0)
+    found = dict(islice(leaves, _MOST_PARTS))
+    if rest := list(leaves):
+        found["(the rest)"] = _joined(f"{len(rest):,} more parts", rest)
+    return found
+
+
+def variables(scope: Mapping[str, object]) -> dict[str, Summary]:
+    """The latest variables that hold data, each as a whole."""
+    data = [(k, v) for k, v in scope.items() if k[:1] != "_" and not isinstance(v, _CODE)]
+    return {name: _whole(value) for name, value in data[-_MOST_VARIABLES:]}
+
+
+def _whole(value: object) -> Summary:
+    if _children(value) is None:
+        return _leaf(value)
+    leaves = list(_leaves("", value, 0))
+    return _joined(f"{type(value).__name__} of {len(leaves):,} parts", leaves)
+
+
+def _leaves(path: str, value: object, depth: int) -> Iterator[tuple[str, Summary]]:
+    children = _children(value)
+    if children is None:
+        yield path, _leaf(value)
+    elif depth == _DEEPEST:
+        yield path, (f"{type(value).__name__}, nested too deeply", None)
+    else:
+        for key, child in children:
+            step = f".{key}" if isinstance(key, str) else f"[{key!r}]"
+            yield from _leaves((path + step).removeprefix("."), child, depth + 1)
+
+
+def _children(value: Any) -> Iterable[tuple[object, object]] | None:
+    """None for a value that is summarised in one piece."""
+    children: list[tuple[object, object]] = []
+    if isinstance(value, torch.nn.Module):
+        # Not state_dict(), whose hooks may issue collectives.
+        children = [*value.named_parameters(), *value.named_buffers()]
+    elif isinstance(value, torch.optim.Optimizer):
+        children = list(value.state_dict().items())
+    elif isinstance(value, Mapping):
+        children = list(value.items())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = [(each.name, getattr(value, each.name)) for each in dataclasses.fields(value)]
+    elif isinstance(value, list | tuple) and not all(isinstance(v, _PLAIN) for v in value):
+        children = list(enumerate(value))
+    return children or None
+
+
+def _leaf(value: object) -> Summary:
+    try:
+        if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
+            value = torch.from_numpy(value.copy())
+        if isinstance(value, torch.Tensor):
+            return _tensor(value)
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=repr)
+        text = repr(value)
+    except Exception as error:
+        return f"{type(value).__name__}, unreadable ({error})"[:_LONGEST], None
+    # The repr of any other object may leave out the very part that differs.
+    faithful = isinstance(value, (*_PLAIN, list, tuple, dict, range, numpy.generic))
+    faithful |= isinstance(value, torch.dtype | torch.device)
+    words = " ".join(_ADDRESS.sub("", text).splitlines())
+    words = words if len(words) <= _LONGEST else words[: _LONGEST - 1] + "…"
+    return words, _digest(ascii(text).encode()) if faithful else None
+
+
+def _tensor(tensor: torch.Tensor) -> Summary:
+    kind = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return f"{type(tensor).__name__} {kind}", None  # a sharded one differs by design
+    flat = tensor.detach().to_dense().cpu().resolve_conj().contiguous().reshape(-1)
+    content = flat.view(torch.uint8).numpy().data if flat.numel() else b""
+    digest = _digest(kind.encode(), content)
+    if flat.numel() <= 4:
+        values = (f"{v:.6g}" if isinstance(v, float) else str(v) for v in flat.tolist())
+        return f"{kind} {', '.join(values)}".rstrip(), digest
+    numbers = flat.abs() if flat.is_complex() else flat.double()
+    finite = numbers[numbers.isfinite()]
+    words = f"{kind} mean {finite.mean():.4g}, norm {finite.norm():.5g}" if len(finite) else kind
+    broken = len(numbers) - len(finite)
+    return f"{words}, {broken:,} nan or inf" if broken else words, digest
+
+
+def _joined(words: str, leaves: list[tuple[str, Summary]]) -> Summary:
+    digests = sorted((path, digest or "") for path, (_, digest) in leaves)
+    readable = all(digest for _, digest in digests)
+    return words, _digest(ascii(digests).encode()) if readable else None
+
+
+def _digest(*chunks: bytes | memoryview) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()

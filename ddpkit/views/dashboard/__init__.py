@@ -1,0 +1,178 @@
+"""The dashboard: the verdict, the controls, the grid and the tabs."""
+
+import contextvars
+import math
+import threading
+import time
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.display import DisplayHandle, display
+
+from ddpkit import notebook
+from ddpkit.control.feed import Feed, Glance
+from ddpkit.errors import StateError
+from ddpkit.views import overview
+from ddpkit.views.dashboard import parts
+from ddpkit.views.dashboard.board import Board
+from ddpkit.views.dashboard.controls import Controls
+from ddpkit.views.dashboard.tabs import Tabs
+from ddpkit.views.markup import note, output, style, tag
+
+_POLL = 0.15  # seconds between looks at the stamp
+_TICK = 1.0  # between refreshes when only the clocks move
+# A refresh is followed by a rest this many times its cost, which bounds its share of a core.
+_REST_WHEN_BUSY, _REST_WHEN_QUIET = 4, 100
+
+
+class Dashboard(widgets.Box):  # type: ignore[misc]
+    """It follows a live world from a thread of its own, or shows the one glance of a recording."""
+
+    def __init__(self, source: Feed | Glance) -> None:
+        self._feed = feed = source if isinstance(source, Feed) else None
+        self._glance = source.glance() if isinstance(source, Feed) else source
+        self._revealed_for: float | None = None  # the run whose verdict the learner asked for
+        self._woken = threading.Event()
+        self._drawing = threading.RLock()
+        self._still = _Still()
+
+        self._controls = controls = Controls(feed, self._wake) if feed else None
+        self._tabs = Tabs(feed, self._wake)
+        self._board = Board(controls.step if controls else None, self._tabs.pick)
+        self._banner, self._clock = parts.html("verdict"), parts.html("clock")
+        self._reveal = parts.button("", "world.diagnose()", self._reveal_verdict)
+        sheet = parts.html("blank")
+        sheet.value = str(
+            style("views.css", "source.css", "dashboard.css") + self._still.hiding_rule
+        )
+        super().__init__(
+            [
+                sheet,
+                parts.box("bar top", self._banner, self._reveal, self._clock),
+                *([controls.widget, controls.feedback] if controls else []),
+                self._board.widget,
+                self._tabs.widget,
+            ]
+        )
+        parts.dressed(self, "dashboard stack")
+        self._draw()
+        if feed:
+            threading.Thread(
+                target=self._follow, args=[feed], name="ddpkit-dashboard", daemon=True
+            ).start()
+        else:
+            self._wake()
+
+    def __repr__(self) -> str:
+        return overview.still_text(self._glance.trace, self._glance.report, self._hidden)
+
+    def _ipython_display_(self) -> None:
+        if self._feed and not self._feed.closed:
+            self._glance = self._feed.glance()
+        if notebook.in_kernel():
+            caption = {"text/plain": "The dashboard's buttons need a running kernel."}
+            display(self._repr_mimebundle_() | caption, raw=True)
+        self._still.display(self._glance, self._hidden)
+
+    @property
+    def _hidden(self) -> bool:
+        hides = self._feed is not None and self._feed.hide_verdict
+        return hides and self._revealed_for != self._glance.trace.since
+
+    def _reveal_verdict(self) -> None:
+        self._revealed_for = self._glance.trace.since
+        self._wake()
+
+    def _wake(self) -> None:
+        self._woken.set()
+        if self._feed is None:
+            with self._drawing:
+                self._draw()
+                self._tabs.show(self._glance, None)
+
+    def _follow(self, feed: Feed) -> None:
+        stamp: object = None
+        next_change = next_tick = 0.0
+        while not feed.closed:
+            woken = self._woken.wait(_POLL)
+            self._woken.clear()
+            try:
+                now, began = time.monotonic(), time.thread_time()
+                latest = feed.stamp()
+                if woken or (now >= next_change and latest != stamp) or now >= next_tick:
+                    stamp, self._glance = latest, feed.glance()
+                    self._draw()
+                    self._still.keep_up(self._glance, self._hidden)
+                    cost = time.thread_time() - began
+                    next_change = now + cost * _REST_WHEN_BUSY
+                    next_tick = now + max(_TICK, cost * _REST_WHEN_QUIET)
+                self._tabs.show(self._glance, stamp)
+            except StateError:
+                self._say("○ The ranks are gone, until a restart has started new ones.")
+            except Exception as error:
+                parts.show(self._banner, parts.problem(error))
+                next_change = next_tick = math.inf
+        self._retire()
+
+    def _draw(self) -> None:
+        trace, report, faults = self._glance
+        hidden = self._hidden
+        parts.show(self._banner, overview.banner(trace, report, hidden))
+        can_reveal = hidden and bool(report.findings)
+        self._reveal.description = "Reveal the verdict" if can_reveal else ""
+        parts.dressed(self._reveal, "" if can_reveal else "blank")
+        parts.show(
+            self._clock, tag("div", overview.countdown(trace)), note(overview.setting(trace))
+        )
+        self._board.show(trace, () if hidden else report.findings, self._tabs.picked)
+        if self._controls:
+            self._controls.show(faults)
+
+    def _retire(self) -> None:
+        assert self._controls is not None
+        self._controls.close()
+        self._say("○ This world is closed. Below is how it last stood.")
+        parts.show(self._clock)
+        parts.dressed(self, "dashboard stack closed")
+
+    def _say(self, words: str) -> None:
+        parts.show(self._banner, tag("div", words, look="banner chip idle"))
+
+
+class _Still:
+    """A plain output under the widget, which is what a saved notebook and GitHub show.
+
+    A rule inside the widget hides it, so it appears exactly where the widget does not.
+    """
+
+    def __init__(self) -> None:
+        self._look = f"still-{id(self):x}"
+        self._handle: DisplayHandle | None = None
+        self._context = contextvars.copy_context()
+        self._shown: dict[str, Any] = {}
+        self._rests_until = 0.0
+
+    @property
+    def hiding_rule(self) -> str:
+        return tag("style", f".dk-{self._look} {{ display: none }}")
+
+    def display(self, glance: Glance, hidden: bool) -> None:
+        """Only the latest copy keeps up, so an earlier cell keeps the picture of its time."""
+        self._shown = self._bundle(glance, hidden)
+        self._handle = display(self._shown, raw=True, display_id=True)
+        self._context = contextvars.copy_context()  # it tells the kernel whose output this is
+
+    def keep_up(self, glance: Glance, hidden: bool) -> None:
+        if self._handle is None or time.monotonic() < self._rests_until:
+            return
+        if (bundle := self._bundle(glance, hidden)) != self._shown:
+            self._shown, self._rests_until = bundle, time.monotonic() + _TICK
+            self._context.run(self._handle.update, bundle, raw=True)
+
+    def _bundle(self, glance: Glance, hidden: bool) -> dict[str, Any]:
+        trace, report, _ = glance
+        picture = tag("div", overview.still_html(trace, report, hidden), look=self._look)
+        return {
+            "text/plain": overview.still_text(trace, report, hidden),
+            "text/html": output(picture),
+        }

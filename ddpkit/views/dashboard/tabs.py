@@ -1,0 +1,138 @@
+"""The tabs. Only the open one is worked out, on a thread, since a rank may be slow to answer."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ipywidgets as widgets
+from markupsafe import Markup
+
+from ddpkit.control.feed import Feed, Glance
+from ddpkit.diagnosis.pairing import Position
+from ddpkit.trace import Trace
+from ddpkit.views import collective, comparison, page, source, stacks
+from ddpkit.views.dashboard import parts
+from ddpkit.views.markup import lines_html, note
+
+_PATIENCE = 5.0
+_MOST_LINES, _LONGEST_LINE = 200, 500
+_MOST_VARIABLES = 80
+_REST = 4  # a tab that follows a busy world rests this many times as long as it took
+
+
+@dataclass
+class _Tab:
+    """It is drawn again when what it `follows` changes."""
+
+    draw: Callable[[Glance], Markup]
+    follows: Callable[[Glance, object], object] = lambda glance, stamp: stamp
+    widget: Any = field(default_factory=lambda: parts.html("page"))
+    drawn_for: object = None
+    rests_until: float = 0
+    busy: bool = False
+
+    def forget(self) -> None:
+        self.drawn_for, self.rests_until = None, 0
+
+
+class Tabs:
+    """Without a `feed`, the glance holds the whole of a saved trace."""
+
+    def __init__(self, feed: Feed | None, wake: Callable[[], None]) -> None:
+        self.picked: Position | None = None
+        self._feed = feed
+        self._wake = wake
+        self._expression = widgets.Text(
+            placeholder="An expression to compare across ranks, such as model. Press Enter.",
+            continuous_update=False,
+        )
+        tabs = {
+            "Source": _Tab(lambda glance: source.marked(glance.trace), _lines),
+            "Stacks": _Tab(self._stacks, _lines),
+            "Variables": feed and _Tab(lambda _: self._variables(feed), _stops),
+            "Timeline": _Tab(lambda glance: page.timeline_image(self._whole(glance))),
+            "Output": feed and _Tab(lambda g: _output(feed, g), lambda _, s: (s, feed.output())),
+            "Collective": _Tab(self._collective),
+        }
+        self._tabs = {title: tab for title, tab in tabs.items() if tab}
+        pages = {title: tab.widget for title, tab in self._tabs.items()}
+        if feed:
+            entry = parts.dressed(self._expression, "entry")
+            pages["Variables"] = parts.box("stack", entry, pages["Variables"])
+        self.widget = parts.dressed(widgets.Tab(list(pages.values()), titles=list(pages)), "tabs")
+        self.widget.observe(self._ask_again, "selected_index")
+        self._expression.observe(self._ask_again, "value")
+
+    def pick(self, position: Position) -> None:
+        self.picked = position
+        self.widget.selected_index = list(self._tabs).index("Collective")
+        self._ask_again()
+
+    def show(self, glance: Glance, stamp: object) -> None:
+        tab = self._open
+        if tab.busy or time.monotonic() < tab.rests_until:
+            return
+        wanted = (tab.follows(glance, stamp), self.picked, self._expression.value)
+        if wanted != tab.drawn_for:
+            tab.busy, tab.drawn_for = True, wanted
+            threading.Thread(
+                target=self._draw, args=(tab, glance), name="ddpkit-dashboard-tab", daemon=True
+            ).start()
+
+    @property
+    def _open(self) -> _Tab:
+        return list(self._tabs.values())[self.widget.selected_index or 0]
+
+    def _ask_again(self, _change: object = None) -> None:
+        self._open.forget()
+        self._wake()
+
+    def _draw(self, tab: _Tab, glance: Glance) -> None:
+        began = time.monotonic()
+        try:
+            parts.show(tab.widget, tab.draw(glance))
+        except Exception as error:
+            parts.show(tab.widget, parts.problem(error))
+        if tab.drawn_for is not None:  # or else the user has asked again meanwhile
+            tab.rests_until = time.monotonic() + _REST * min(time.monotonic() - began, 1)
+        tab.busy = False
+        self._wake()
+
+    def _whole(self, glance: Glance) -> Trace:
+        return self._feed.world.snapshot() if self._feed else glance.trace
+
+    def _stacks(self, glance: Glance) -> Markup:
+        trace = self._feed.world._snapshot_with_stacks() if self._feed else glance.trace
+        return lines_html(stacks.merged(trace))
+
+    def _variables(self, feed: Feed) -> Markup:
+        if expression := self._expression.value.strip():
+            return comparison.body(feed.world.compare(expression, timeout=_PATIENCE))
+        return comparison.table(feed.variables(_PATIENCE), _MOST_VARIABLES).html()
+
+    def _collective(self, glance: Glance) -> Markup:
+        if self.picked is None:
+            return note("Click a cell of the grid to see that collective on every rank.")
+        return collective.across_ranks(self._whole(glance), self.picked)
+
+
+def _lines(glance: Glance, stamp: object) -> object:
+    """A running rank changes its line, or falls silent, without changing the stamp."""
+    return stamp, [(rank.stack, rank.unresponsive) for rank in glance.trace.ranks]
+
+
+def _stops(glance: Glance, stamp: object) -> object:
+    """Reading variables takes a rank's time, so it is not repeated while any is at work."""
+    at_work = any(rank.state == "running" and rank.wakes_in is None for rank in glance.trace.ranks)
+    return at_work or stamp
+
+
+def _output(feed: Feed, glance: Glance) -> Markup:
+    lines = feed.output()
+    shown = [
+        line[:_LONGEST_LINE] + "…" * (len(line) > _LONGEST_LINE) for line in lines[-_MOST_LINES:]
+    ]
+    cut = note(f"Only the last {_MOST_LINES} lines are shown.") if len(lines) > _MOST_LINES else ""
+    return cut + page.said(glance.trace, shown)

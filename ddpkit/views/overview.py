@@ -1,0 +1,86 @@
+"""The top of a dashboard, and its static form: the verdict, the clock and the grid."""
+
+import math
+
+from markupsafe import Markup
+
+from ddpkit.diagnosis import Report
+from ddpkit.trace import RankSnapshot, Trace
+from ddpkit.views import report as report_view
+from ddpkit.views.grid import lay_out
+from ddpkit.views.markup import Styled, tag
+from ddpkit.views.signs import BLAMED, Sign, rank_sign
+from ddpkit.views.status import stand, stand_html
+from ddpkit.words import count, duration, name_ranks
+
+_WARNED = Sign("△", "warning", "waiting")
+_SHOWN_AFTER = 1.0  # seconds in a state
+
+
+def banner(trace: Trace, report: Report, hidden: bool = False) -> Markup:
+    """One line, which unfolds into the whole report."""
+    sign, words = _headline(trace, report, hidden)
+    if hidden or not (report.findings or report.warnings):
+        return tag("div", f"{sign.glyph} {words}", look=f"banner {sign.look}")
+    summary = tag("summary", f"{sign.glyph} {words}")
+    details = report_view.text(report).removeprefix(f"{words}\n")
+    return tag("details", summary, tag("pre", details), look=f"banner {sign.look}")
+
+
+def still_text(trace: Trace, report: Report, hidden: bool = False) -> str:
+    verdict = _headline(trace, report, hidden)[1] if hidden else report_view.text(report)
+    grid = lay_out(trace, () if hidden else report.findings).text()
+    return "\n\n".join(filter(None, [verdict, "\n".join(stand(trace)), grid]))
+
+
+def still_html(trace: Trace, report: Report, hidden: bool = False) -> Markup:
+    told = not hidden and (report.findings or report.warnings)
+    verdict = Markup(report_view.html(report)) if told else banner(trace, report, hidden)
+    return verdict + stand_html(trace) + lay_out(trace, () if hidden else report.findings).html()
+
+
+def setting(trace: Trace) -> str:
+    """`gloo, 4 ranks`."""
+    return ", ".join(filter(None, [trace.backend, count(len(trace.ranks), "rank")]))
+
+
+def countdown(trace: Trace) -> str:
+    if trace.timeout_in is None:
+        return f"timeout {duration(trace.timeout)}" if trace.timeout else ""
+    if trace.timeout_in <= 0:
+        return "timeout expired"
+    minutes, seconds = divmod(math.ceil(trace.timeout_in), 60)
+    return f"timeout in {minutes}:{seconds:02}{'' if trace.clock_running else ', clock stopped'}"
+
+
+def state_of(trace: Trace, rank: RankSnapshot) -> Styled:
+    """`… waiting 6 s`."""
+    sign = rank_sign(rank)
+    if rank.unresponsive or trace.now is None or rank.since is None:
+        return sign.on()
+    if rank.wakes_in is not None:
+        left = "for ever" if math.isinf(rank.wakes_in) else f"{math.ceil(rank.wakes_in):,} s to go"
+        return sign.on(f"{sign.word}, {left}")
+    lasted = trace.now - rank.since
+    timed = rank.state in ("waiting", "running") and lasted >= _SHOWN_AFTER
+    return sign.on(f"{sign.word} {int(lasted):,} s" if timed else "")
+
+
+def _headline(trace: Trace, report: Report, hidden: bool) -> tuple[Sign, str]:
+    if report.findings and hidden:
+        symptom = "The timeout has expired" if trace.timeouts else "Something has gone wrong"
+        return BLAMED, f"{symptom}. Read the grid: which rank is to blame?"
+    if report.findings:
+        first, *more = report.findings
+        rest = f" (and {count(len(more), 'more finding')})" if more else ""
+        return BLAMED, report_view.headline(first) + rest
+    if report.warnings and not hidden:
+        return _WARNED, f"No finding, but a warning: {report.warnings[0].headline}"
+
+    states: dict[Sign, list[int]] = {}
+    for rank in trace.ranks:
+        states.setdefault(rank_sign(rank), []).append(rank.rank)
+    clauses = [f"{name_ranks(ranks, 'is', 'are')} {sign.word}" for sign, ranks in states.items()]
+    order = ["silent", "failed", "paused", "delayed", "running", "waiting", "idle"]
+    sign = min(states, key=lambda sign: order.index(sign.tone), default=_WARNED)
+    return sign, f"No finding: {'; '.join(clauses)}."

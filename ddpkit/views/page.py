@@ -1,0 +1,57 @@
+"""A report as one HTML file that loads nothing and runs no script."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from ddpkit.diagnosis import Report
+from ddpkit.trace import Trace
+from ddpkit.views import overview, queues, source, stacks, watchdog
+from ddpkit.views.markup import lines_html, note, panel, style, tag
+from ddpkit.words import ranges
+
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
+    "<style>:root { color-scheme: light dark } body { max-width: 72em; margin: 2em auto; "
+    "padding: 0 1em } h2 { font-size: 15px; margin: 1.8em 0 .4em } "
+    "@media (prefers-color-scheme: dark) { img { filter: invert(.93) hue-rotate(180deg) } }</style>"
+)
+
+
+def page(trace: Trace, report: Report, output: Sequence[str]) -> str:
+    sections = {
+        "Queues": queues.table(queues.Queues.of(trace)).html(),
+        "Source": source.marked(trace),
+        "Stacks": lines_html(stacks.merged(trace)),
+        "Timeline": timeline_image(trace) if trace.origin == "live" else "",
+        "Watchdog": watchdog.body(watchdog.watchdog_log(trace)),
+        "Output": said(trace, output),
+    }
+    title = f"ddpkit report: {overview.setting(trace)}"
+    body = panel(
+        tag("h1", title),
+        overview.still_html(trace, report),
+        *(tag("h2", heading) + content for heading, content in sections.items() if content),
+    )
+    head = tag("head", _HEAD, tag("title", title), style("views.css", "source.css"))
+    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def timeline_image(trace: Trace) -> Markup:
+    from ddpkit.views.timeline import draw
+
+    figure = draw(trace)
+    png, size = figure._repr_png_()
+    image = Markup('<img class="dk-figure" width="{}" alt="{}" src="data:image/png;base64,{}">')
+    return image.format(size["width"], repr(figure), b64encode(png).decode())
+
+
+def said(trace: Trace, output: Sequence[str]) -> Markup:
+    """What the ranks printed, then each distinct traceback."""
+    raised: dict[str, list[int]] = {}
+    for rank in trace.ranks:
+        if rank.failure and rank.failure.traceback:
+            raised.setdefault(rank.failure.traceback, []).append(rank.rank)
+    lines = [*output, *(f"[{ranges(ranks)}] {text}" for text, ranks in raised.items())]
+    return lines_html([line] for line in lines) if lines else note("No output is on record.")

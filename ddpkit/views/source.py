@@ -1,0 +1,72 @@
+"""The user's code, with the line of each rank marked."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+
+from markupsafe import Markup
+
+from ddpkit.trace import Site, Trace
+from ddpkit.views.markup import Line, Styled, markup, note, tag
+from ddpkit.views.signs import rank_sign
+from ddpkit.views.status import doing
+from ddpkit.words import name_ranks
+
+_CONTEXT = 5  # lines around a marked one
+_MOST_MARKS = 6  # on one line
+
+
+def code_at(sources: Mapping[str, str], site: Site) -> str:
+    lines = sources.get(site.file, "").split("\n")
+    return lines[site.line - 1] if 0 < site.line <= len(lines) else ""
+
+
+def marked(trace: Trace) -> Markup:
+    files: dict[str, dict[int, dict[Styled, list[int]]]] = {}
+    for rank in trace.ranks:
+        if rank.site:
+            words = "finished" if rank.state == "idle" else doing(rank)
+            mark = rank_sign(rank).on(", ".join(filter(None, [words, rank.unresponsive])))
+            line = files.setdefault(rank.site.file, {}).setdefault(rank.site.line, {})
+            line.setdefault(mark, []).append(rank.rank)
+    if not files:
+        return note("No rank stands on a line of your code.")
+    return Markup().join(
+        tag("div", file, look="strong") + tag("pre", *_excerpt(trace.sources.get(file, ""), marks))
+        for file, marks in files.items()
+    )
+
+
+def _excerpt(source: str, marks: Mapping[int, Mapping[Styled, list[int]]]) -> Iterator[Markup]:
+    code = _highlighted(source)
+    around = {n for line in marks for n in range(line - _CONTEXT, line + _CONTEXT + 1)}
+    numbers = sorted(marks.keys() | (around & set(range(1, len(code) + 1))))
+    gutter = len(str(numbers[-1]))
+    for previous, number in zip([numbers[0], *numbers], numbers, strict=False):
+        if number > previous + 1:
+            yield tag("span", f"{'⋮':>{gutter}}\n", look="dim")
+        text = code[number - 1] if 0 < number <= len(code) else ""
+        line = tag("span", f"{number:{gutter}}  ", look="dim") + text
+        if number in marks:
+            line = tag("span", line, markup(_labels(marks[number])), look="marked")
+        yield line + "\n"
+
+
+def _labels(marks: Mapping[Styled, list[int]]) -> Line:
+    labels = [Styled(f"{name_ranks(ranks)} {mark}", mark.look) for mark, ranks in marks.items()]
+    if len(labels) > _MOST_MARKS:
+        rest = [rank for ranks in list(marks.values())[_MOST_MARKS:] for rank in ranks]
+        labels[_MOST_MARKS:] = [Styled(f"and {name_ranks(rest)}", "dim")]
+    if len(labels) == 1:
+        return ["  ← ", labels[0]]
+    return [piece for label in labels for piece in ("\n        ↑ ", label)]
+
+
+@lru_cache(maxsize=16)
+def _highlighted(source: str) -> list[Markup]:
+    from pygments import highlight
+    from pygments.formatters import HtmlFormatter
+    from pygments.lexers import PythonLexer
+
+    formatter = HtmlFormatter(nowrap=True, classprefix="dk-t")
+    html = highlight(source.rstrip(), PythonLexer(stripnl=False), formatter) if source else ""
+    return [Markup(line) for line in html.split("\n")[:-1]]

@@ -1,0 +1,101 @@
+"""All ranks' Python stacks as one tree, which branches where the user's frames part."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from ddpkit.display import Displayed
+from ddpkit.trace import RankSnapshot, Site, Trace
+from ddpkit.views.markup import Line, Styled, lines_html, lines_text, output
+from ddpkit.views.signs import rank_sign
+from ddpkit.views.source import code_at
+from ddpkit.views.status import doing
+from ddpkit.words import count, name_ranks
+
+_MOST_LIBRARY_FRAMES = 4
+_INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/")
+
+
+@dataclass(frozen=True, repr=False)
+class Stacks(Displayed, view="stacks"):
+    """`stacks[0]` is rank 0's whole stack, innermost frame first."""
+
+    _trace: Trace
+
+    def __getitem__(self, rank: int) -> tuple[Site, ...]:
+        return self._trace.ranks[rank].stack
+
+    def __len__(self) -> int:
+        return len(self._trace.ranks)
+
+
+def text(stacks: Stacks) -> str:
+    return lines_text(merged(stacks._trace))
+
+
+def html(stacks: Stacks) -> str:
+    return output(lines_html(merged(stacks._trace)))
+
+
+def merged(trace: Trace) -> list[Line]:
+    paths = {rank.rank: _user_frames(rank) for rank in trace.ranks}
+    return [line for side in _sides(trace, paths) for line in _branch(trace, side)]
+
+
+# For each rank, the user's frames that are still to be shown, outermost first.
+_Paths = dict[int, list[Site]]
+
+
+def _user_frames(rank: RankSnapshot) -> list[Site]:
+    frames = [site for site in reversed(rank.stack) if not site.library]
+    if not frames and rank.awaited and (call := rank.awaited[0]).site:
+        return [*reversed(call.callers), call.site]  # a dump has the call's stack only
+    return frames
+
+
+def _sides(trace: Trace, paths: _Paths) -> list[_Paths]:
+    """Ranks stay together while their next frame agrees, and at the end while their state does."""
+    sides: dict[object, _Paths] = {}
+    for rank, path in paths.items():
+        key = path[0] if path else tuple(_leaf(trace.ranks[rank]))
+        sides.setdefault(key, {})[rank] = path
+    return list(sides.values())
+
+
+def _branch(trace: Trace, paths: _Paths) -> Iterator[Line]:
+    yield [Styled(name_ranks(paths), "strong")]
+    sides, shared = [paths], []
+    while len(sides) == 1 and (path := next(iter(sides[0].values()))):
+        shared.append(path[0])
+        sides = _sides(trace, {rank: rest[1:] for rank, rest in sides[0].items()})
+
+    for site, repeats in groupby(shared):
+        yield ["  ", Styled(_where(site), "dim"), "  ", code_at(trace.sources, site).strip()]
+        if more := len(list(repeats)) - 1:
+            yield ["  ", Styled(f"repeated {count(more, 'more time')}", "dim")]
+    if len(sides) == 1:
+        yield from (["  ", *line] for line in _leaf(trace.ranks[min(paths)]))
+        return
+    for side in sides:
+        fork, trunk = ("  └─ ", "     ") if side is sides[-1] else ("  ├─ ", "  │  ")
+        for index, line in enumerate(_branch(trace, side)):
+            yield [trunk if index else fork, *line]
+
+
+def _leaf(rank: RankSnapshot) -> Iterator[Line]:
+    """The state, then the library frames under the user's last line."""
+    stale = f"{rank.unresponsive}, last seen " if rank.unresponsive else ""
+    yield (rank_sign(rank).on(stale + doing(rank)),)
+    inner = next((i for i, site in enumerate(rank.stack) if not site.library), len(rank.stack))
+    frames: Sequence[str] = [_where(site) for site in reversed(rank.stack[:inner])]
+    if (skipped := len(frames) - _MOST_LIBRARY_FRAMES) > 1:
+        frames = [frames[0], f"and {skipped} more library frames", *frames[skipped + 1 :]]
+    for frame in frames:
+        yield ("  ", Styled(frame, "dim"))
+
+
+def _where(site: Site) -> str:
+    file = _INSTALLED.sub("", site.file) if site.library else site.file
+    function = "" if site.function in ("", "<module>") else f", in {site.function}"
+    return f"{file}, line {site.line}{function}"

@@ -1,0 +1,247 @@
+"""The timeline: a lane for each rank, and beside it who kept whom waiting."""
+
+from __future__ import annotations
+
+from io import BytesIO
+from itertools import pairwise
+from typing import Any
+
+import numpy
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from ddpkit.diagnosis.sides import place
+from ddpkit.trace import Trace
+from ddpkit.views.activity import Activity, Holdup, Kind, covered, union
+from ddpkit.views.markup import Table
+from ddpkit.views.signs import elapsed, short_name
+from ddpkit.words import name_ranks
+
+# Later kinds are drawn over earlier ones. Hatching tells them apart without colour.
+_PAINTS: dict[Kind, tuple[str, str]] = {
+    "compute": ("#8dbbf7", ""),
+    "waiting": ("#f6cf6b", ".."),
+    "paused": ("#c5aef7", "||"),
+    "delayed": ("#5fcbd6", "//"),
+    "stuck": ("#f08a8d", "xx"),
+}
+_INK, _FAINT, _ALARM = "#24292f", "#6e7781", "#cf222e"
+_WIDTH = 10  # inches
+_DPI = 160
+_MOST_JOINED = 60
+_MOST_HOLDUPS = 4
+_MOST_FOLDS = 8
+_SHORTEST_FOLD = 0.5  # seconds
+
+
+class Timeline(Figure):
+    """A Figure that shows itself in a notebook without pyplot, and prints as a table."""
+
+    _summary = ""
+
+    def __repr__(self) -> str:
+        return self._summary
+
+    __str__ = __repr__
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        image = BytesIO()
+        self.savefig(image, format="png", dpi=_DPI)
+        return image.getvalue(), {"width": round(self.get_figwidth() * 96)}
+
+
+def draw(trace: Trace) -> Timeline:
+    activity = Activity(trace)
+    holdups = activity.holdups()[:_MOST_HOLDUPS]
+    lanes = len(trace.ranks)
+    height = 1.1 + max(1.5, min(0.38 * lanes, 3 + 0.06 * lanes))
+    figure = Timeline(figsize=(_WIDTH, height), layout="constrained", facecolor="white")
+    figure._summary = _summary(activity, holdups)
+    axes, beside = figure.subplots(1, 2, width_ratios=[3, 1.15])
+
+    _draw_lanes(axes, activity)
+    _fold_quiet_stretches(axes, activity)
+    _join_meetings(axes, activity)
+    _mark_events(axes, activity)
+    _draw_holdups(beside, holdups, room=_MOST_HOLDUPS * max(1, (height - 1.1) / 2))
+    return figure
+
+
+def _draw_lanes(axes: Axes, activity: Activity) -> None:
+    legend = []
+    for kind, (colour, hatch) in _PAINTS.items():
+        paint: dict[str, Any] = {
+            "facecolor": colour,
+            "hatch": hatch,
+            "edgecolor": (0, 0, 0, 0.25),
+            "linewidth": 0,
+        }
+        lanes = [union((s.start, s.end) for s in lane if s.kind == kind) for lane in activity.lanes]
+        for rank, lane in enumerate(lanes):
+            if bars := [(start - activity.start, end - start) for start, end in lane]:
+                axes.broken_barh(bars, (rank - 0.36, 0.72), **paint)
+        if any(lanes):
+            legend.append(Patch(label=kind, **paint))
+    if legend:
+        axes.legend(
+            handles=legend,
+            loc="lower left",
+            bbox_to_anchor=(0, 1),
+            borderaxespad=0,
+            ncols=len(legend),
+            frameon=False,
+            fontsize=9,
+        )
+
+    count = len(activity.lanes)
+    labelled = range(0, count, 1 if count <= 16 else 4)
+    axes.set_yticks(labelled, [f"rank {rank}" for rank in labelled])
+    axes.set_ylim(count - 0.5, -0.5 - max(0.45, count / 25))
+    origin = "the oldest call that is kept" if activity.clipped else "the cell began"
+    axes.set_xlabel(f"seconds since {origin}; lines join matching calls", fontsize=9, color=_FAINT)
+    axes.tick_params(labelsize=9, color=_FAINT, labelcolor=_INK)
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(_FAINT)
+
+
+def _fold_quiet_stretches(axes: Axes, activity: Activity) -> None:
+    """Ten minutes of waiting would squeeze the milliseconds that led to it into one pixel."""
+    length = activity.end - activity.start or 1
+    edges = {t for lane in activity.lanes for s in lane for t in (s.start, s.end)}
+    moments = sorted({0, length} | {edge - activity.start for edge in edges})
+    folds = _long_gaps(moments)
+    axes.set_xlim(0, length)
+    if not folds:
+        axes.xaxis.set_major_locator(MaxNLocator(8))
+        return
+
+    rest = length - sum(end - start for start, end in folds)
+    width = rest * 0.6 / len(folds) ** 0.5
+    times, places = [-length, 0.0], [-length, 0.0]
+    for start, end in folds:
+        times += [start, end]
+        places += [places[-1] + start - times[-3], places[-1] + start - times[-3] + width]
+    places.append(places[-1] + 2 * length - times[-1])
+    times.append(2 * length)
+    scale = (lambda t: numpy.interp(t, times, places), lambda x: numpy.interp(x, places, times))
+    axes.set_xscale("function", functions=scale)
+    axes.set_xlim(0, length)
+
+    ticks = [0.0]
+    for edge in (*(edge for fold in folds for edge in fold), length):
+        if scale[0](edge) - scale[0](ticks[-1]) > scale[0](length) / 14:
+            ticks.append(edge)
+    axes.set_xticks(ticks)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda t, _: f"{t:.{2 if t < 1 else 5}g}"))
+    axes.set_xlabel(f"{axes.get_xlabel()}; ≈ marks a shortened stretch")
+    for start, end in folds:
+        middle = float(scale[1](scale[0](start) + width / 2))
+        axes.annotate(
+            f"≈ {elapsed(end - start)}",
+            (middle, 0),
+            xycoords=("data", "axes fraction"),
+            ha="center",
+            va="center",
+            fontsize=8,
+            color=_INK,
+            bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
+        )
+
+
+def _long_gaps(moments: list[float]) -> list[tuple[float, float]]:
+    """The longest stretches with no event, if the shortest of them dwarfs all the others."""
+    gaps = sorted(pairwise(moments), key=lambda gap: gap[0] - gap[1])
+    lengths = [end - start for start, end in gaps]
+    for count in range(min(_MOST_FOLDS, len(gaps) - 1), 0, -1):
+        if lengths[count - 1] >= max(_SHORTEST_FOLD, 3 * sum(lengths[count:])):
+            return sorted(gaps[:count])
+    return []
+
+
+def _join_meetings(axes: Axes, activity: Activity) -> None:
+    meetings = activity.meetings()[-_MOST_JOINED:]
+    paths = [[((c.issued_at or 0) - activity.start, c.rank) for c in calls] for calls in meetings]
+    axes.add_collection(LineCollection(paths, colors=_INK, linewidths=0.6), autolim=False)
+    if points := [point for path in paths for point in path]:
+        size = 3 if len(activity.lanes) <= 16 else 1
+        axes.plot(*zip(*points, strict=True), "o", color=_INK, markersize=size, clip_on=False)
+
+    # The first call that is still open is labelled first, then whichever others have room.
+    to_fraction = axes.transScale + axes.transLimits
+    taken: list[float] = []
+    for calls, path in sorted(
+        zip(meetings, paths, strict=True), key=lambda m: not m[0][0].unfinished
+    ):
+        across = float(to_fraction.transform(path[0])[0])
+        if (
+            calls[0].seq
+            and calls[0].op != "new_group"
+            and all(abs(across - x) > 0.1 for x in taken)
+        ):
+            taken.append(across)
+            _label(axes, f"seq {calls[0].seq}", path[0][0], _FAINT, "center")
+
+
+def _mark_events(axes: Axes, activity: Activity) -> None:
+    for expiry in activity.trace.expiries:
+        axes.axvline(expiry.at - activity.start, color=_ALARM, linestyle="--", clip_on=False)
+        _label(axes, "timeout ", expiry.at - activity.start, _ALARM, "right")
+    labels: dict[int, list[tuple[float, str]]] = {}
+    for rank, at, label in activity.events():
+        labels.setdefault(rank, []).append((at - activity.start, label))
+    for rank, events in labels.items():
+        moments = [at for at, _ in events]
+        axes.plot(moments, [rank] * len(events), "X", color=_ALARM, markersize=8, clip_on=False)
+        axes.annotate(
+            ", ".join(dict.fromkeys(label for _, label in events)),
+            (moments[-1], rank),
+            xytext=(7, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=8,
+            color=_ALARM,
+            annotation_clip=False,
+        )
+
+
+def _label(axes: Axes, words: str, at: float, colour: str, align: str) -> None:
+    above = axes.get_xaxis_transform()
+    axes.text(at, 0.985, words, transform=above, ha=align, va="top", fontsize=8, color=colour)
+
+
+def _draw_holdups(axes: Axes, holdups: list[Holdup], room: float) -> None:
+    axes.set_title("Who kept whom waiting", loc="left", fontsize=10, color=_INK)
+    axes.set_axis_off()
+    axes.set(xlim=(0, 1), ylim=(room, 0))
+    style: dict[str, Any] = {"fontsize": 8, "va": "top", "parse_math": False, "in_layout": False}
+    if not holdups:
+        axes.text(0, 0.1, "No rank waited for another.", color=_FAINT, **style)
+    for row, holdup in enumerate(holdups):
+        share = holdup.seconds / (holdups[0].seconds or 1)
+        axes.barh(row + 0.8, share, height=0.12, color=_PAINTS["waiting"][0])
+        words = f"{_who(holdup):.42}\n{elapsed(holdup.seconds)}, most at {place(holdup.longest)}"
+        axes.text(0, row + 0.05, words, color=_INK, **style)
+
+
+def _who(holdup: Holdup) -> str:
+    return f"{name_ranks(holdup.late)} kept {name_ranks(holdup.waiting)}"
+
+
+def _summary(activity: Activity, holdups: list[Holdup]) -> str:
+    rows = []
+    for rank, lane in enumerate(activity.lanes):
+        spent = {
+            kind: covered((s.start, s.end) for s in lane if s.kind == kind) for kind in _PAINTS
+        }
+        spent["compute"] -= covered((s.start, s.end) for s in lane if s.kind != "compute")
+        rows.append([f"rank {rank}", *(elapsed(s) if s > 0 else "-" for s in spent.values())])
+    sentences = [
+        f"{_who(holdup)} waiting for {elapsed(holdup.seconds)}, longest in "
+        f"{short_name(holdup.longest)} at {place(holdup.longest)}."
+        for holdup in holdups
+    ]
+    return "\n".join([Table(["", *_PAINTS], rows).text(), *sentences])
