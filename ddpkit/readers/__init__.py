@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from ddpkit.errors import ReadError
-from ddpkit.readers import limits
+from ddpkit.readers import job, limits
 from ddpkit.readers.dumps import Dump, read_dump
 from ddpkit.readers.episodes import Episode, episodes
 from ddpkit.readers.grammar import scan
@@ -19,7 +19,6 @@ from ddpkit.readers.tracebacks import TRACEBACKS
 from ddpkit.readers.traces import trace_of_dumps, trace_of_logs
 from ddpkit.trace import Trace
 from ddpkit.trace.evidence import Evidence
-from ddpkit.trace.file import parse as parse_saved
 
 __all__ = ["Pasted", "Source", "expand", "read"]
 
@@ -48,6 +47,8 @@ def expand(sources: Sequence[Source]) -> list[Source]:
 
 def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
     """One trace from all of these. A file that cannot be read is named in its notes."""
+    if records := [file for file in files if isinstance(file, Path) and job.is_record(file)]:
+        return job.read(records, ignored=len(files) - len(records))
     logs: list[list[Episode]] = []
     dumps: list[Dump] = []
     problems: list[str] = []
@@ -85,7 +86,9 @@ def _read_one(
         if kind == "log":
             return episodes(name, scan(blocks, MESSAGES, TRACEBACKS))
         if kind == "trace":
-            return parse_saved(whole(blocks))
+            from ddpkit.trace.file import parse  # slow to import, and logs do not need it
+
+            return parse(whole(blocks))
         written_at = file.stat().st_mtime if isinstance(file, Path) else None
         return read_dump(name, whole(blocks), kind == "pickle", written_at, keep)
 

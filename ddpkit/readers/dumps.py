@@ -115,10 +115,15 @@ def _members(config: Record) -> dict[str, tuple[int, ...]]:
         listed = group.get("ranks")
         if isinstance(listed, list):
             listed = str(_items(group, "ranks", int, limits.RANKS))
-        if isinstance(listed, str) and (ranks := re.findall(r"\d{1,9}", listed)):
+        if isinstance(listed, str) and (ranks := _listed_ranks(listed)):
             label = group_label(str(name), _get(group, "desc", "")) if name != "" else ""
-            members[label] = tuple(rank_number(each) or 0 for each in ranks)
+            members[label] = ranks
     return members
+
+
+@lru_cache(maxsize=1024)  # every member's dump repeats the list
+def _listed_ranks(text: str) -> tuple[int, ...]:
+    return tuple(rank_number(digits) or 0 for digits in re.findall(r"\d{1,9}", text))
 
 
 def _shapes(entry: Record, side: str) -> tuple[tuple[int, ...], ...]:
