@@ -8,6 +8,7 @@ from ddpkit.errors import DdpkitError, RankError, ReadError, StateError, UsageEr
 from ddpkit.sleeping import sleep
 
 if TYPE_CHECKING:
+    from ddpkit.checking import check
     from ddpkit.control.schedule import Schedule
     from ddpkit.control.world import World, spawn
     from ddpkit.explaining import explain
@@ -22,6 +23,7 @@ __all__ = [
     "StateError",
     "UsageError",
     "World",
+    "check",
     "explain",
     "launch",
     "load",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "Schedule": "ddpkit.control.schedule",
     "World": "ddpkit.control.world",
+    "check": "ddpkit.checking",
     "explain": "ddpkit.explaining",
     "launch": "ddpkit.launching",
     "load": "ddpkit.recording",
@@ -41,6 +44,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "record":
+        return import_module("ddpkit.record")
     if name not in _HOMES:
         raise AttributeError(f"module 'ddpkit' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

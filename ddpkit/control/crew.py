@@ -170,6 +170,8 @@ class Crew:
                     self.faults.remove(fault)
             case m.Membership(left):
                 link.departure = message if left else None
+            case m.Survey():
+                link.survey = message
             case m.Ended():
                 link.end(message)
                 self.endings.append((rank, message))

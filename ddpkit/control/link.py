@@ -10,10 +10,11 @@ from ddpkit.control.history import KEPT, History
 from ddpkit.trace import Failure, RankSnapshot, Site, Span, user_site
 from ddpkit.trace.records import RankState
 from ddpkit.wire import journal
-from ddpkit.wire.messages import Ended, Membership, ProcessEvent, Standing
+from ddpkit.wire.messages import Ended, Membership, ProcessEvent, Standing, Survey
 
 # An agent thread that takes this long to answer is being kept from the GIL.
 SILENCE = 1.0
+_KEPT_IN_BRIEF = 8
 
 _STATES: dict[int, RankState] = {
     journal.RUNNING: "running",
@@ -35,6 +36,7 @@ class Link:
         self.ended: Ended | None = None  # its latest cell
         self.finished_cells: set[int] = set()
         self.departure: Membership | None = None
+        self.survey = Survey()
         self.death: Failure | None = None
         self.stopped_by: str | None = None
         self.moves_sent = 0
@@ -106,7 +108,7 @@ class Link:
             cell=self.cell,
             finished_cells=tuple(self.finished_cells & live_cells),
             left_at=self.departure.site if self.departure else None,
-            collectives=history.collectives(brief),
+            collectives=history.collectives(_KEPT_IN_BRIEF if brief else KEPT),
             dropped=history.dropped,
             last_seq=dict(history.last_seq),
             spans=() if brief else tuple(self.spans),

@@ -6,6 +6,7 @@ import os
 import tokenize
 from collections.abc import Sequence
 from dataclasses import replace
+from types import CodeType
 
 from ddpkit.control.code import check_syntax
 from ddpkit.control.settings import Settings, choose
@@ -42,6 +43,16 @@ def read_source(file: str) -> str:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
     except (SyntaxError, ValueError):
         raise UsageError(f"{file} is not Python source text.") from None
+
+
+def require_code_at(file: str, line: int) -> None:
+    """A delay at a blank line or a comment would never happen."""
+    check_syntax(source := read_source(file), file)
+    blocks = [compile(source, file, "exec", dont_inherit=True)]
+    for block in blocks:
+        blocks += [inner for inner in block.co_consts if isinstance(inner, CodeType)]
+    if not any(number == line for block in blocks for *_, number in block.co_lines()):
+        raise UsageError(f"{file} has no code at line {line}.")
 
 
 def script_settings(

@@ -8,8 +8,9 @@ from ddpkit.diagnosis.pairing import position
 from ddpkit.diagnosis.report import Finding, Report
 from ddpkit.diagnosis.sides import describe, place, ranks_of, split
 from ddpkit.diagnosis.slow import find_slow
+from ddpkit.diagnosis.startup import as_startup
 from ddpkit.diagnosis.waits import Waits
-from ddpkit.trace import Trace
+from ddpkit.trace import STARTUP, Trace
 from ddpkit.words import name_ranks
 
 
@@ -21,7 +22,7 @@ def diagnose_live(trace: Trace, patient: bool = False) -> Report:
         world_size=trace.world_size,
         findings=findings,
         warnings=find_warnings(waits),
-        timeouts=list(trace.timeouts),
+        timeouts=[timeout for timeout in trace.timeouts if timeout.group != STARTUP],
         notes=[] if findings else who_waits(waits),
         sources=trace.sources,
     )
@@ -48,7 +49,7 @@ def find(waits: Waits, patient: bool = False) -> list[Finding]:
     victims = {rank for finding in [*deadlocks, *slow.values()] for rank in finding.waiting}
     victims -= {rank.rank for rank in waits.ranks if rank.state == "dead"}
     failures = find_failures(waits, victims | _involved(mismatches))
-    return [*mismatches, *failures, *deadlocks, *slow.values()]
+    return [as_startup(waits, f) for f in (*mismatches, *failures, *deadlocks, *slow.values())]
 
 
 def _deadlocks(waits: Waits, mismatches: list[Finding], patient: bool) -> list[Finding]:

@@ -43,6 +43,7 @@ _ARGUMENTS: list[tuple[Callable[[Collective], str], str]] = [
     (lambda call: f"dtype {call.dtype}", f"cast to one dtype before the call. {lessons.SHAPES}"),
     (lambda call: f"op {call.reduce_op}", f"pass the same op on every rank. {lessons.SHAPES}"),
     (lambda call: f"root {call.root}", f"name the same src or dst on all ranks. {lessons.SHAPES}"),
+    (lambda call: f"port {call.port}", "meet at one port."),
 ]
 
 

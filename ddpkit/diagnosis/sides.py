@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from ddpkit.diagnosis.pairing import Pairing
 from ddpkit.diagnosis.report import Mark
-from ddpkit.trace import Collective, RankSnapshot
+from ddpkit.trace import STARTUP, Collective, RankSnapshot
 from ddpkit.words import count, name_group, name_ranks, ordinal
 
 Side = list[Collective]
@@ -48,6 +48,8 @@ def place(call: Collective) -> str:
     """`default group, seq 4`."""
     if call.point_to_point:
         return name_group(call.group) + (f", tag {call.tag}" if call.tag else "")
+    if call.group == STARTUP:
+        return "start-up"
     if call.op == "new_group":
         return f"the {ordinal(call.seq or 1)} group created"
     return f"{name_group(call.group)}, seq {call.seq}"

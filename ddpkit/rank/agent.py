@@ -24,6 +24,7 @@ from ddpkit.rank.guard import Scout
 from ddpkit.rank.mailbox import Mailbox
 from ddpkit.rank.rendezvous import Rendezvous
 from ddpkit.rank.status import Cancelled, Status
+from ddpkit.rank.survey import surveying
 from ddpkit.rank.tap import EVAL_THREAD, Tap
 from ddpkit.trace import Span
 from ddpkit.wire import framing
@@ -69,7 +70,8 @@ class Agent:
         while True:
             cell = self._runs.get()
             start = time.monotonic()
-            ended = self._run(cell)
+            with surveying(self._status) if cell.survey else contextlib.nullcontext():
+                ended = self._run(cell)
             for stream in sys.stdout, sys.stderr:
                 with contextlib.suppress(Exception):
                     stream.flush()

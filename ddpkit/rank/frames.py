@@ -16,7 +16,7 @@ from ddpkit.trace import Site
 from ddpkit.wire.messages import Notebook
 
 _PACKAGE = os.path.dirname(ddpkit.__file__) + os.sep
-_OWN = (_PACKAGE + "rank" + os.sep, _PACKAGE + "sleeping.py")
+_OWN = (_PACKAGE + "rank" + os.sep, _PACKAGE + "sleeping.py", _PACKAGE + "record.py")
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
     os.path.dirname(torch.__file__) + os.sep,

@@ -81,7 +81,7 @@ def acts_for_main() -> bool:
 
 def _calling_frames() -> list[FrameType]:
     stack = list(frames.cell_frames(sys._getframe(2)))
-    if stack[-1].f_back is None and acts_for_main():
+    if threading.current_thread() is not threading.main_thread() and acts_for_main():
         stack += frames.cell_frames(frames.main_frame())
     return stack
 
@@ -139,6 +139,6 @@ def _via(below: list[FrameType], issuer: str) -> str | None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package != "torch":
             return f"{package}.{name}"
-        plain = code.co_filename.endswith(_C10D) and "object" not in name
+        plain = code.co_filename.endswith(_C10D) and not ("object" in name or "batch" in name)
         return None if plain or issuer != "user" else name
     return None

@@ -1,0 +1,170 @@
+"""`ddpkit.check`: does a program hold when its ranks are slow in awkward places?"""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tqdm.auto import tqdm
+
+from ddpkit import notebook
+from ddpkit.checking import result
+from ddpkit.checking.order import find_risky_order
+from ddpkit.checking.result import CheckResult
+from ddpkit.checking.trials import Planner, Trial
+from ddpkit.control import arguments
+from ddpkit.control.code import Code, as_cell
+from ddpkit.control.scripts import Path, find_script, script_settings
+from ddpkit.control.settings import Settings
+from ddpkit.control.unattended import Unattended
+from ddpkit.diagnosis import Report
+from ddpkit.errors import UsageError
+from ddpkit.trace import Collective, Trace
+from ddpkit.views.status import stand
+from ddpkit.wire.messages import Run, Survey
+
+# A run that has begun gets this long even if the budget ends, or a hang could pass for a short one.
+_LEAST_PATIENCE = 30.0
+_SLOWDOWN = 5
+
+
+def check(
+    code_or_script: Code | Path,
+    nproc: int = 4,
+    args: Sequence[object] = (),
+    *,
+    budget: float = 60,
+    seed: int = 0,
+    timeout: float | None = None,
+    module: bool = False,
+    backend: str = "auto",
+    cpu_swap: bool = True,
+) -> CheckResult:
+    """Rerun a program on fresh ranks, each in turn slow at each site, then with random delays.
+
+    The result is true if every run passed, so a test can `assert ddpkit.check("train.py")`.
+
+    Args:
+        code_or_script: the path of a torchrun script, or source text or a function as for
+            `World.run`.
+        budget: no run starts after this many seconds.
+        seed: picks the random delays.
+
+    The other arguments are those of `ddpkit.launch`.
+    """
+    budget = arguments.seconds(budget, "The budget")
+    if not arguments.is_integer(seed):
+        raise UsageError(f"seed is a whole number, not {seed!r}.")
+    cell = _as_cell(code_or_script, args, module, cpu_swap)
+    settings = replace(script_settings(nproc, backend, timeout), join=cell.script is None)
+    outcome = _Check(settings, cell, budget).run(seed)
+    if not outcome and "PYTEST_CURRENT_TEST" in os.environ:
+        print(outcome, file=sys.stderr)  # pytest would cut it short in the assertion's message
+    return outcome
+
+
+def _as_cell(program: Code | Path, args: Sequence[object], module: bool, cpu_swap: bool) -> Run:
+    if isinstance(program, os.PathLike) or (
+        isinstance(program, str) and (module or _is_path(program))
+    ):
+        program = find_script(program, args, module, cpu_swap)
+    elif args:
+        raise UsageError("args are for a script. Bind a function's with functools.partial.")
+    return as_cell(program, paused=False, taken=())
+
+
+def _is_path(text: str) -> bool:
+    return "\n" not in text and (text.endswith(".py") or os.path.exists(text))
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    trace: Trace
+    report: Report
+    surveys: list[Survey]
+    ended: bool
+    seconds: float
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.report.findings) or not self.ended
+
+
+class _Check:
+    def __init__(self, settings: Settings, cell: Run, budget: float) -> None:
+        self._settings = settings
+        self._cell = cell
+        self._deadline = time.monotonic() + budget
+        self._runs = 0
+
+    def run(self, seed: int) -> CheckResult:
+        hidden = False if notebook.in_kernel() else None  # None: unless on a terminal
+        with tqdm(desc="Checking", unit="run", total=1, leave=False, disable=hidden) as progress:
+            done = [Trial("undisturbed")]
+            first = self._try(done[0], _LEAST_PATIENCE)
+            if first.failed:
+                return self._failure(done[0], first)
+
+            cell_file = None if self._cell.source is None else self._cell.file
+            trials = Planner(first.trace, first.surveys, cell_file).trials(seed)
+            progress.total = 1 + len(trials)
+            for trial in trials:
+                progress.update()
+                if time.monotonic() >= self._deadline:
+                    break
+                outcome = self._try(trial, _LEAST_PATIENCE + _SLOWDOWN * first.seconds)
+                if not outcome.failed:
+                    done.append(trial)
+                elif not _is_our_doing(trial, outcome.report):
+                    return self._failure(trial, outcome)
+
+        longest = _longest_wait(first.trace)
+        return CheckResult(
+            world_size=first.report.world_size,
+            warnings=[*first.report.warnings, *find_risky_order(first.trace)],
+            notes=[*first.report.notes, result.tell_wait(longest), result.UNPROVEN],
+            sources=first.report.sources,
+            passed=True,
+            verdict=result.tell_pass(done, 1 + len(trials) - self._runs, self._runs - len(done)),
+            runs=self._runs,
+            longest_wait=longest,
+        )
+
+    def _try(self, trial: Trial, patience: float) -> _Outcome:
+        self._runs += 1
+        settings = replace(self._settings, fast_forward=trial.fast_forward)
+        cell = replace(self._cell, survey=trial.kind == "undisturbed")
+        with Unattended(settings, cell, trial.delays) as run:
+            start = time.monotonic()
+            ended = run.finish(max(self._deadline, start + patience))
+            trace = run.session.trace()
+            surveys = [link.survey for link in run.session.crew.links]
+            report = run.session.report(trace)
+        return _Outcome(trace, report, surveys, ended, time.monotonic() - start)
+
+    def _failure(self, trial: Trial, outcome: _Outcome) -> CheckResult:
+        report = outcome.report
+        if not report.findings:
+            report = replace(report, notes=stand(outcome.trace))
+        stopped_after = None if report.findings else outcome.seconds
+        return CheckResult(
+            **vars(report),
+            passed=False,
+            verdict=result.tell_failure(trial, self._runs, stopped_after),
+            runs=self._runs,
+            schedule=trial.schedule(),
+            replay=result.tell_replay(trial, self._settings, self._cell.script),
+        )
+
+
+def _is_our_doing(trial: Trial, report: Report) -> bool:
+    """A timeout that expired for a rank which the check made slow says nothing of the program."""
+    slowed = {delay.rank for delay in trial.delays}
+    first = report.findings[0] if report.findings else None
+    return first is not None and first.kind == "slow-rank" and slowed >= set(first.culprits)
+
+
+def _longest_wait(trace: Trace) -> Collective | None:
+    calls = [call for rank in trace.ranks for call in rank.collectives if call.timeout]
+    return max(calls, key=lambda call: (call.waited or 0) / (call.timeout or 1), default=None)

@@ -1,0 +1,120 @@
+"""Choosing the delays that are most likely to expose a timing fault."""
+
+import os
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ddpkit.control.schedule import Move, Schedule
+from ddpkit.trace import Trace
+from ddpkit.trace.faults import Fault, Place
+from ddpkit.wire.messages import Line, Survey
+
+# What one trial's delays add up to. Most of it is skipped: a delay ends when the peers all wait.
+_TOTAL_DELAY = 2.0
+_RANDOM_TRIALS = 10
+_LINES_A_RANK = 2
+_READS_CLOCK = re.compile(r"\b(time|monotonic|perf_counter|now|utcnow)(_ns)?\(\)")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A run in which some ranks are slow on every pass of some lines."""
+
+    kind: Literal["undisturbed", "site", "clock", "random"]
+    delays: tuple[Fault, ...] = ()
+    fast_forward: bool = True
+
+    def schedule(self) -> Schedule:
+        plant = (
+            {"kind": "delay", "rank": delay.rank, "line": _spelt(delay.place)}
+            | {"every": True, "seconds": delay.seconds}
+            for delay in self.delays
+        )
+        return Schedule((*(Move("inject", given) for given in plant), Move("run", {})))
+
+
+class Planner:
+    """Plans from an undisturbed run: its trace, and the lines that each rank ran."""
+
+    def __init__(self, trace: Trace, surveys: Sequence[Survey], cell_file: str | None) -> None:
+        self._trace = trace
+        self._surveys = surveys
+        self._cell_file = cell_file
+        self._passes: list[Counter[Line]] = [Counter() for _ in surveys]
+        for passes, survey in zip(self._passes, surveys, strict=True):
+            for (_, line), times in survey.steps.items():
+                passes[line] += times
+        # The delays must not themselves run a timeout out.
+        calls = (call for rank in trace.ranks for call in rank.collectives)
+        spare = (call.timeout - call.waited for call in calls if call.timeout and call.waited)
+        self._total = min(_TOTAL_DELAY, min(spare, default=float("inf")) / 4)
+
+    def trials(self, seed: int) -> list[Trial]:
+        return [*self._at_sites(), *self._at_clocks(), *self._at_random(random.Random(seed))]
+
+    def _at_sites(self) -> Iterator[Trial]:
+        """Late for a collective, and last to get going after one, as a race on a file needs."""
+        calls = (call for rank in self._trace.ranks for call in rank.collectives)
+        sites = {(call.site.file, call.site.line) for call in calls if call.site}
+        chosen = [
+            line
+            for survey in self._surveys
+            for previous, line in survey.steps
+            if previous is None or previous in sites or line in sites
+        ]
+        for delay in self._each_rank_at(chosen):
+            yield Trial("site", (delay,))
+
+    def _at_clocks(self) -> Iterator[Trial]:
+        """The program's own clock does not see skipped time, so these delays are sat out."""
+        sources = {file: text.splitlines() for file, text in self._trace.sources.items()}
+        chosen = [
+            (file, number)
+            for passes in self._passes
+            for file, number in passes
+            if _READS_CLOCK.search("".join(sources.get(file, [])[number - 1 : number]))
+        ]
+        sleeps = any(span.kind == "sleep" for rank in self._trace.ranks for span in rank.spans)
+        for delay in self._each_rank_at(chosen):
+            yield Trial("clock", (delay,), fast_forward=sleeps)
+
+    def _at_random(self, rng: random.Random) -> Iterator[Trial]:
+        for _ in range(_RANDOM_TRIALS):
+            spots = [
+                (rank, line)
+                for rank, passes in enumerate(self._passes)
+                for line in rng.sample(sorted(passes), min(_LINES_A_RANK, len(passes)))
+            ]
+            delays = (self._delay(*spot, share=rng.random() / len(spots)) for spot in spots)
+            yield Trial("random", tuple(delays))
+
+    def _each_rank_at(self, lines: list[Line]) -> Iterator[Fault]:
+        for line in dict.fromkeys(lines):
+            for rank, passes in enumerate(self._passes):
+                if line in passes:
+                    yield self._delay(rank, line)
+
+    def _delay(self, rank: int, line: Line, share: float = 1) -> Fault:
+        file, number = line
+        seconds = share * self._total / self._passes[rank][line]
+        return Fault(
+            id=0,
+            kind="delay",
+            rank=rank,
+            place=Place(file=None if file == self._cell_file else _shortened(file), line=number),
+            # Two digits, because a person may have to type it.
+            seconds=float(f"{seconds:.2g}"),
+            every=True,
+        )
+
+
+def _shortened(file: str) -> str:
+    return file.removeprefix(os.getcwd() + os.sep)
+
+
+def _spelt(place: Place) -> int | str | None:
+    return f"{place.file}:{place.line}" if place.file else place.line

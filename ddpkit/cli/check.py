@@ -1,0 +1,49 @@
+"""`ddpkit check`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ddpkit.cli.explain import deliver
+from ddpkit.cli.torchrun import add_script_arguments, refuse_to_overwrite
+
+
+def add_parser(
+    commands: argparse._SubParsersAction[argparse.ArgumentParser],
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        "check",
+        help="rerun a script under delays that expose timing faults",
+        description="Rerun a script with each rank in turn slow at each site, then at random.",
+        epilog="Exit status: 0 passed, 1 failed, 2 wrong call or unreadable script.",
+    )
+    add_script_arguments(parser, nproc=4)
+    parser.add_argument(
+        "--budget",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="start no run after this long (default: %(default)s)",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="picks the random delays")
+    return parser
+
+
+def run(options: argparse.Namespace) -> int:
+    from ddpkit.checking import check
+
+    refuse_to_overwrite(options.script, options.json)
+    result = check(
+        options.script if options.module else Path(options.script),
+        options.nproc,
+        options.args,
+        budget=options.budget,
+        seed=options.seed,
+        timeout=options.timeout,
+        module=options.module,
+        backend=options.backend,
+        cpu_swap=options.cpu_swap,
+    )
+    deliver(result, options.json)
+    return 0 if result else 1
