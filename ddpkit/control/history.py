@@ -1,7 +1,7 @@
 """Turning one rank's journal into records."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -12,7 +12,6 @@ from ddpkit.wire.journal import Header, Slot
 from ddpkit.wire.messages import Standing
 
 KEPT = 2000  # finished calls a rank, as in torch's Flight Recorder
-_KEPT_IN_BRIEF = 8
 
 _Fields = dict[str, Any]
 
@@ -23,7 +22,7 @@ class History:
         reader: journal.Reader,
         time: Clock,
         patience: Clock,
-        timeout_of: Callable[[float | None], float],
+        timeout_of: Callable[[float | None], float | None],
     ) -> None:
         self.header = Header()
         self.last_seq: dict[str, int] = {}
@@ -81,11 +80,9 @@ class History:
         """When an unfinished call was issued, by `time.monotonic()`."""
         return self._unfinished[call_id][0].issued_at
 
-    def collectives(self, brief: bool) -> tuple[Collective, ...]:
-        """A `brief` list is enough to tell who waits for whom."""
-        finished: Iterable[Collective] = self._finished
-        if brief:
-            finished = islice(reversed(self._finished), _KEPT_IN_BRIEF)
+    def collectives(self, latest: int) -> tuple[Collective, ...]:
+        """All that it takes to tell who waits for whom, and the `latest` finished calls."""
+        finished = islice(reversed(self._finished), latest)
         unfinished = [self._record(*call) for call in self._unfinished.values()]
         calls = {c.id: c for c in (*finished, *self._latest_of_channel.values(), *unfinished)}
         calls |= {call.id: call for call in self.pinned.values() if call.id not in calls}

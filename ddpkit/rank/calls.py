@@ -1,5 +1,6 @@
 """A rank's own list of the calls that it has issued."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,9 +13,8 @@ import torch.distributed as dist
 
 from ddpkit.rank.groups import Group
 from ddpkit.rank.ops import digest
-from ddpkit.rank.status import Status
 from ddpkit.trace import Collective
-from ddpkit.wire.journal import CANCELLED, FAILED, FINISHED, HELD, SLOTS, STARTED
+from ddpkit.wire.journal import CANCELLED, FAILED, FINISHED, HELD, SLOTS, STARTED, Writer
 
 
 @dataclass(eq=False)
@@ -79,9 +79,9 @@ class Call:
 class Ledger:
     """Numbers the calls and keeps the journal up to date. The caller holds the lock."""
 
-    def __init__(self, status: Status) -> None:
-        self._status = status
-        self._journal = status.journal
+    def __init__(self, journal: Writer, changed: threading.Condition) -> None:
+        self._journal = journal
+        self._changed = changed
         self.unfinished: dict[int, Call] = {}
         self.last_seq: Counter[str] = Counter()
         self.members: dict[str, tuple[int, ...]] = {}  # of the groups of upcoming calls
@@ -169,7 +169,7 @@ class Ledger:
         call.state, call.finished_at, call.launch = state, time.monotonic(), None
         del self.unfinished[call.id]
         self.write(call)
-        self._status.changed.notify_all()
+        self._changed.notify_all()
 
     def _take_turn(self, call: Call) -> None:
         self._last_turn[call.channel] += 1

@@ -37,7 +37,7 @@ class DeviceWatcher:
         try:
             with self._flow.waiting(call.id):  # set-up and barriers block the host here
                 result = redispatch()
-            is_done = _completion(op.work_in(result))
+            is_done = completion(op.work_in(result))
         except Exception as error:
             self._flow.finish(call, error)
             raise
@@ -75,7 +75,8 @@ class DeviceWatcher:
                     return
 
 
-def _completion(work: Any) -> Callable[[], bool]:
+def completion(work: Any) -> Callable[[], bool]:
+    """Tells whether the device has finished a call that has just been queued."""
     if work is not None:
         return work.get_future_result().done  # type: ignore[no-any-return]
     event = torch.cuda.Event()  # a synchronous call runs on the current stream

@@ -24,7 +24,7 @@ NEAR_DEADLINE = 30.0
 class Flow:
     def __init__(self, status: Status, mailbox: Mailbox, guarded: bool) -> None:
         self.status = status
-        self.ledger = Ledger(status)
+        self.ledger = Ledger(status.journal, status.changed)
         self.guarded = guarded
         self.guard = Guard(mailbox, self.ledger, self._launch)
         self.failed_wait: tuple[BaseException, int] | None = None  # the latest, and its call's id

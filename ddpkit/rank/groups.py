@@ -30,7 +30,8 @@ class Group:
 
 
 class Groups:
-    def __init__(self, rank: int, world_size: int) -> None:
+    def __init__(self, rank: int, world_size: int, disarm_timeouts: bool) -> None:
+        self._disarm_timeouts = disarm_timeouts
         self._rank = rank
         self.creation = Group(GROUP_CREATION, tuple(range(world_size)), rank)
         self._known: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
@@ -54,7 +55,8 @@ class Groups:
         if isinstance(timeout, timedelta):
             if timeout != NEVER:
                 self._timeouts[call.arguments["group_name"]] = timeout.total_seconds()
-            call.arguments["timeout"] = NEVER
+            if self._disarm_timeouts:
+                call.arguments["timeout"] = NEVER
         return original(*call.args, **call.kwargs)
 
 

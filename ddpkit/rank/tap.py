@@ -15,47 +15,41 @@ import torch.distributed as dist
 
 from ddpkit.errors import UsageError
 from ddpkit.rank import internals
-from ddpkit.rank.calls import Call, Description
-from ddpkit.rank.ddp import Models
+from ddpkit.rank.calls import Call
 from ddpkit.rank.device import DeviceWatcher
-from ddpkit.rank.flow import NEAR_DEADLINE, Flow
+from ddpkit.rank.flow import Flow
 from ddpkit.rank.gate import Gate
-from ddpkit.rank.groups import NEVER, Group, Groups
-from ddpkit.rank.ops import Op, all_ops
-from ddpkit.rank.origin import BUFFERS, GRADIENTS, Origin, Origins
+from ddpkit.rank.groups import NEVER, Groups
+from ddpkit.rank.ops import Op
+from ddpkit.rank.origin import GRADIENTS
+from ddpkit.rank.reader import CallReader
 from ddpkit.rank.work import StandIn
 from ddpkit.trace import STARTUP
 from ddpkit.wire.journal import FINISHED
 
-_MOST_CACHED = 10_000
 EVAL_THREAD = "ddpkit-eval"
 
 
 class Tap:
     def __init__(self, rank: int, world_size: int, flow: Flow, gate: Gate) -> None:
-        self.models = Models()
         self._rank = rank
         self._flow = flow
         self._gate = gate
-        self._groups = Groups(rank, world_size)
-        self._origins = Origins()
+        self._groups = Groups(rank, world_size, disarm_timeouts=True)
+        self._reader = CallReader(rank, self._groups)
         self._devices = DeviceWatcher(flow)
-        self._descriptions: dict[object, Description] = {}
-        self._ops = all_ops()
-        self._library = torch.library.Library("c10d", "IMPL")
-        for name, op in self._ops.items():
-            self._library.impl(name, partial(self._kernel, op), "BackendSelect", with_keyset=True)
+        self.models = self._reader.models
+        self._reader.intercept(self._kernel)
         internals.wrap_new_group(self._new_group)
 
     def begin_cell(self) -> None:
-        self._origins.clear()
-        self._descriptions.clear()
+        self._reader.forget_visits()
 
     def rendezvous(self, port: int | None, timeout: float) -> None:
         """Wait until every rank has called `init_process_group` for this port."""
         everyone = replace(self._groups.creation, name=STARTUP, timeout=timeout)
         fields = {"op": "init_process_group", "port": port, "blocking": True}
-        description = self._describe(everyone, self._origins.current(), fields)
+        description = self._reader.describe(everyone, self._reader.origins.current(), fields)
         call = Call(description, lambda _: None, blocking=False)
         self._flow.submit(call, guarded=True)
         self._flow.wait(call)
@@ -66,8 +60,8 @@ class Tap:
             return op.overload.redispatch(keyset, *args)
         _refuse_in_eval(op.name)
         named = op.named(args)
-        origin = self._origins.current()
-        call = self._call(op, args, named, origin)
+        origin = self._reader.origins.current()
+        call = self._reader.read(op, args, named, origin)
         if not self._gate.admit(call):
             call.state = FINISHED
             return op.result(args, StandIn(self._flow, call).boxed())
@@ -89,45 +83,12 @@ class Tap:
             return op.result(args, call.work.boxed())
         return op.result(args, StandIn(self._flow, call).boxed())
 
-    def _call(self, op: Op, args: tuple[Any, ...], named: dict[str, Any], origin: Origin) -> Call:
-        group = self._groups.of(dist.ProcessGroup.unbox(named["process_group"]))
-        arguments = op.read(args, named)
-        blocking = origin.waits_at_once or not op.returns or not named.get("async_op", True)
-        issuer, iteration, visit = origin.issuer, 0, 0
-        if issuer == GRADIENTS:
-            issuer, iteration = self.models.bucket(origin, arguments.dtype)
-            visit = origin.visit(issuer, iteration)
-            # Outside a parameter's hook, the reducer waits before any callback can run.
-            blocking |= internals.autograd_node() is None and not origin.in_comm_hook
-        elif issuer == BUFFERS:
-            visit = origin.visit(issuer, self.models.forwards)
-        elif issuer == "user" and (origin.via is None or "object" in origin.via):
-            visit = origin.visit(issuer)
-
-        deadline = named["timeout"] / 1000 if op.name == "monitored_barrier" else 0
-        key = (op, group, arguments, origin, issuer, blocking, deadline)
-        if (description := self._descriptions.get(key)) is None:
-            if len(self._descriptions) >= _MOST_CACHED:
-                self._descriptions.clear()
-            fields = op.fields(arguments, group) | {"issuer": issuer, "blocking": blocking}
-            if deadline > NEAR_DEADLINE:
-                fields["timeout"] = deadline
-            description = self._descriptions[key] = self._describe(group, origin, fields)
-        peer = named.get("dst", named.get("src"))
-        peer = -1 if peer is None else group.global_rank(peer)
-        return Call(description, None, blocking, peer, visit, iteration)
-
-    def _describe(self, group: Group, origin: Origin, fields: dict[str, Any]) -> Description:
-        where = {"site": origin.site, "callers": origin.callers, "via": origin.via}
-        whose = {"rank": self._rank, "group": group.name, "timeout": group.timeout}
-        return Description(group, where | whose | fields)
-
     def _launch(
         self, op: Op, keyset: Any, args: tuple[Any, ...], call: Call, inference: bool, peer: int
     ) -> dist.Work | None:
-        if op is self._ops["recv_any_source_"] and peer >= 0:
+        if op is self._reader.ops["recv_any_source_"] and peer >= 0:
             source = call.description.group.members.index(peer)
-            op, args = self._ops["recv_"], (*args[:2], source, *args[2:])
+            op, args = self._reader.ops["recv_"], (*args[:2], source, *args[2:])
         # This may be another thread than the one that issued the call.
         with torch.inference_mode() if inference else torch.no_grad():
             return op.work_in(op.overload.redispatch(keyset, *args))
@@ -147,7 +108,7 @@ class Tap:
         valid = len(set(members)) == len(members) and set(members) <= set(everyone.members)
         if valid and dist.is_initialized() and not bound.arguments.get("use_local_synchronization"):
             fields = {"op": "new_group", "members": members, "blocking": self._rank in members}
-            description = self._describe(everyone, self._origins.current(), fields)
+            description = self._reader.describe(everyone, self._reader.origins.current(), fields)
             call = Call(description, lambda _: None, blocking=False)
             if self._gate.admit(call):
                 self._flow.submit(call, guarded=True)

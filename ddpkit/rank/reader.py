@@ -1,0 +1,78 @@
+"""From an op's arguments and the caller's stack to a Call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.rank import internals
+from ddpkit.rank.calls import Call, Description
+from ddpkit.rank.ddp import Models
+from ddpkit.rank.flow import NEAR_DEADLINE
+from ddpkit.rank.groups import Group, Groups
+from ddpkit.rank.ops import Op, all_ops
+from ddpkit.rank.origin import BUFFERS, GRADIENTS, Origin, Origins
+
+_MOST_CACHED = 10_000
+# The kernels stay registered for as long as their library lives.
+_libraries: list[torch.library.Library] = []
+
+
+def is_tapped() -> bool:
+    return bool(_libraries)
+
+
+class CallReader:
+    def __init__(self, rank: int, groups: Groups) -> None:
+        self.models = Models()
+        self.origins = Origins()
+        self.ops = all_ops()
+        self._rank = rank
+        self._groups = groups
+        self._descriptions: dict[object, Description] = {}
+
+    def intercept(self, kernel: Callable[..., Any]) -> None:
+        """Have the dispatcher call `kernel(op, keyset, *args)` for every collective."""
+        library = torch.library.Library("c10d", "IMPL")
+        _libraries.append(library)
+        for name, op in self.ops.items():
+            library.impl(name, partial(kernel, op), "BackendSelect", with_keyset=True)
+
+    def forget_visits(self) -> None:
+        self.origins.clear()
+        self._descriptions.clear()
+
+    def read(self, op: Op, args: tuple[Any, ...], named: dict[str, Any], origin: Origin) -> Call:
+        group = self._groups.of(dist.ProcessGroup.unbox(named["process_group"]))
+        arguments = op.read(args, named)
+        blocking = origin.waits_at_once or not op.returns or not named.get("async_op", True)
+        issuer, iteration, visit = origin.issuer, 0, 0
+        if issuer == GRADIENTS:
+            issuer, iteration = self.models.bucket(origin, arguments.dtype)
+            visit = origin.visit(issuer, iteration)
+            # Outside a parameter's hook, the reducer waits before any callback can run.
+            blocking |= internals.autograd_node() is None and not origin.in_comm_hook
+        elif issuer == BUFFERS:
+            visit = origin.visit(issuer, self.models.forwards)
+        elif issuer == "user" and (origin.via is None or "object" in origin.via):
+            visit = origin.visit(issuer)
+
+        deadline = named["timeout"] / 1000 if op.name == "monitored_barrier" else 0
+        key = (op, group, arguments, origin, issuer, blocking, deadline)
+        if (description := self._descriptions.get(key)) is None:
+            if len(self._descriptions) >= _MOST_CACHED:
+                self._descriptions.clear()
+            fields = op.fields(arguments, group) | {"issuer": issuer, "blocking": blocking}
+            if deadline > NEAR_DEADLINE:
+                fields["timeout"] = deadline
+            description = self._descriptions[key] = self.describe(group, origin, fields)
+        peer = named.get("dst", named.get("src"))
+        peer = -1 if peer is None else group.global_rank(peer)
+        return Call(description, None, blocking, peer, visit, iteration)
+
+    def describe(self, group: Group, origin: Origin, fields: dict[str, Any]) -> Description:
+        where = {"site": origin.site, "callers": origin.callers, "via": origin.via}
+        whose = {"rank": self._rank, "group": group.name, "timeout": group.timeout}
+        return Description(group, where | whose | fields)

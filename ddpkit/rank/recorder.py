@@ -1,0 +1,255 @@
+"""A tap that only watches, for a job that ddpkit did not start.
+
+Every call goes straight on with its own Work, and the job keeps its timeouts. A thread of the
+recorder's does all the writing, so a slow or full disk costs the job nothing.
+"""
+
+import atexit
+import contextlib
+import linecache
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from ddpkit.control.clock import Clock
+from ddpkit.control.history import History
+from ddpkit.rank import frames, internals
+from ddpkit.rank.calls import Call, Ledger
+from ddpkit.rank.cells import describe_error
+from ddpkit.rank.device import completion
+from ddpkit.rank.groups import Groups
+from ddpkit.rank.ops import Op
+from ddpkit.rank.reader import CallReader
+from ddpkit.trace import Collective, RankSnapshot, Site, rank_file, user_site
+from ddpkit.wire import journal
+
+_TICK = 0.25
+_STALL = 2.0  # a call that has been unfinished this long is being waited for
+_QUIET = 0.5  # write as soon as the calls have stopped for this long,
+_REFRESH = 5.0  # and this often in any case
+_KEPT = 32  # finished calls in a file
+_JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_PORT")
+
+
+class Recorder:
+    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
+        self._rank = rank
+        self._world_size = world_size
+        self._attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
+        self._path = rank_file.path_in(folder, rank, self._attempt)
+        self._pid = os.getpid()
+        self._lock = threading.Condition()
+        self._writing = threading.Lock()
+        self._stopped = False
+        self._complained = False
+        self._backend: str | None = None
+
+        memory = mmap.mmap(-1, journal.SIZE, flags=mmap.MAP_PRIVATE)
+        self._clock = Clock()
+        self._ledger = Ledger(journal.Writer(memory), self._lock)
+        self._history = History(journal.Reader(memory), self._clock, self._clock, lambda own: own)
+        self._watched: dict[Call, Callable[[], bool]] = {}
+        self._last_call = time.monotonic()
+
+        internals.hide_from_compiler()
+        self._reader = CallReader(rank, Groups(rank, world_size, disarm_timeouts=False))
+        self._reader.intercept(self._kernel)
+        atexit.register(self._at_exit)
+        threading.Thread(target=self._keep_writing, name="ddpkit-record", daemon=True).start()
+
+    def _kernel(self, op: Op, keyset: Any, *args: Any) -> Any:
+        keyset &= internals.BELOW_TAP
+        call = None if keyset.has(internals.META_KEY) else self._note(op, args)
+        try:
+            result = op.overload.redispatch(keyset, *args)
+        except Exception as error:
+            if call:
+                self._finish(call, error)
+            raise
+        if call:
+            with self._harmlessly(), self._lock:
+                on_device = keyset.has(internals.CUDA_KEY)
+                self._watched[call] = (completion if on_device else _on_host)(op.work_in(result))
+        return result
+
+    def _note(self, op: Op, args: tuple[Any, ...]) -> Call | None:
+        if self._stopped:
+            return None
+        with self._harmlessly(), self._lock:
+            call = self._reader.read(op, args, op.named(args), self._reader.origins.current())
+            self._backend = self._backend or str(dist.get_backend())
+            self._reap(oldest_only=True)
+            self._ledger.issue(call)
+            self._ledger.start(call)
+            self._last_call = time.monotonic()
+            return call
+        return None
+
+    def _reap(self, oldest_only: bool = False) -> None:
+        """Let go of finished calls, and so of their tensors."""
+        for call in list(self._watched):
+            try:
+                if self._watched[call]() or self._ledger.is_full:
+                    self._finish(call)
+                elif oldest_only:
+                    return
+            except RuntimeError as error:
+                self._finish(call, error)
+
+    def _finish(self, call: Call, error: Exception | None = None) -> None:
+        with self._lock:
+            self._watched.pop(call, None)
+            self._ledger.finish(call, error)
+
+    def _keep_writing(self) -> None:
+        written_at, written = -_REFRESH, None
+        while not self._stopped:
+            with self._harmlessly():
+                with self._lock:
+                    self._reap()
+                    self._history.catch_up()
+                    state = (self._history.header.version, self._stalled())
+                now = time.monotonic()
+                if now - written_at > _REFRESH or (
+                    state != written and now - self._last_call > _QUIET
+                ):
+                    self._write()
+                    written_at, written = now, state
+            time.sleep(_TICK)
+
+    def _stalled(self) -> bool:
+        oldest = next(iter(self._ledger.unfinished.values()), None)
+        return oldest is not None and time.monotonic() - self._last_call > _STALL
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid and not self._stopped:
+            with self._harmlessly():
+                self._write(exiting=True)
+
+    def _write(self, exiting: bool = False) -> None:
+        # A disk that hangs must not keep the job from exiting.
+        if not self._writing.acquire(timeout=_REFRESH):
+            return
+        try:
+            if self._stopped:
+                return
+            self._stopped = exiting
+            text = rank_file.dumps(self._record(exiting))
+            draft = self._path.with_name(f".{self._path.name}")
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text, encoding="ascii")
+            draft.replace(self._path)
+        except OSError as error:
+            self._complain(f"cannot write {self._path} ({error.strerror})")
+        finally:
+            self._writing.release()
+
+    def _record(self, exiting: bool) -> rank_file.RankFile:
+        with self._lock:
+            self._reap()
+            self._history.catch_up()
+            calls = self._history.collectives(_KEPT)
+            rank = self._snapshot(calls, exiting)
+            groups = {name: rank_file.pack_members(m) for name, m in self._history.groups.items()}
+        sites = [rank.site, *rank.stack, *(call.site for call in calls)]
+        job = (os.environ.get(name, "") for name in _JOB_VARIABLES)
+        return rank_file.RankFile(
+            job=" ".join(job),
+            attempt=self._attempt,
+            world_size=self._world_size,
+            backend=self._backend,
+            now=self._clock.now(),
+            rank=rank,
+            groups=groups,
+            sources=_excerpts([site for site in sites if site and not site.library]),
+        )
+
+    def _snapshot(self, calls: tuple[Collective, ...], exiting: bool) -> RankSnapshot:
+        stack = frames.stack(frames.main_frame())
+        rank = RankSnapshot(
+            rank=self._rank,
+            state="running",
+            pid=self._pid,
+            since=self._clock.at(self._last_call),
+            site=user_site(stack),
+            stack=stack,
+            collectives=calls,
+            last_seq=dict(self._history.last_seq),
+        )
+        if exiting and (error := getattr(sys, "last_value", None)):
+            failed = [call.id for call in calls if call.state == "failed"]
+            from_back_end = isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+            failure, stack = describe_error(error, in_collective=from_back_end)
+            awaiting = tuple(failed[:1]) if from_back_end else ()
+            failure = replace(failure, at=None)
+            return replace(
+                rank,
+                state="failed",
+                failure=failure,
+                site=failure.site,
+                stack=stack,
+                awaiting=awaiting,
+            )
+        if exiting:
+            return replace(rank, state="idle", exited=True, site=None, stack=())
+        if self._stalled() and (queue := rank.queue):
+            # A blocking call on the CPU holds the host. Otherwise the wait is only inferred.
+            held = [call for call in queue if call.blocking and self._backend == "gloo"]
+            awaiting = tuple(call.id for call in held or queue)
+            return replace(rank, state="waiting", awaiting=awaiting, may_wake=not held)
+        return rank
+
+    @contextlib.contextmanager
+    def _harmlessly(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._stopped = True
+            self._complain(f"has stopped recording ({type(error).__name__}: {error})")
+            with contextlib.suppress(OSError):
+                self._path.unlink()  # a record that stops would look like a rank that died
+
+    def _complain(self, problem: str) -> None:
+        if not self._complained:
+            self._complained = True
+            print(
+                f"ddpkit.record on rank {self._rank} {problem}. The job goes on.", file=sys.stderr
+            )
+
+
+def _on_host(work: Any) -> Callable[[], bool]:
+    """Tells whether the call has finished, and raises its error if it failed."""
+    if work is None:
+        return lambda: True
+    try:
+        future = work.get_future()
+    except RuntimeError:  # a send or recv counts as completed once it has been waited for
+        return work.is_completed  # type: ignore[no-any-return]
+
+    def is_done() -> bool:
+        if done := bool(future.done()):
+            future.wait()
+        return done
+
+    return is_done
+
+
+def _excerpts(sites: list[Site]) -> dict[str, str]:
+    wanted: dict[str, set[int]] = {}
+    for site in sites:
+        wanted.setdefault(site.file, set()).update(range(site.line - 3, site.line + 4))
+    return {
+        file: "".join(
+            linecache.getline(file, number) if number in numbers else "\n"
+            for number in range(1, max(numbers) + 1)
+        )
+        for file, numbers in wanted.items()
+    }

@@ -1,0 +1,64 @@
+"""What one rank of a recorded job keeps on disk. Its times are on that rank's own clock."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddpkit.errors import ReadError
+from ddpkit.trace.codec import Malformed, codec
+from ddpkit.trace.records import RankSnapshot
+
+FORMAT = 1
+NAME = re.compile(r"ddpkit-rank-\d+\.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankFile:
+    job: str  # tells this run's files from those that an earlier one left
+    attempt: int  # how often torchrun has restarted the job
+    world_size: int
+    backend: str | None
+    now: float
+    rank: RankSnapshot
+    groups: Mapping[str, str]  # members, as in "0-3,8"
+    sources: Mapping[str, str]  # only the lines near a site; the others are blank
+
+
+def path_in(folder: Path, rank: int, attempt: int) -> Path:
+    """A restart must not overwrite the evidence of the hang that caused it."""
+    return folder / (f"restart-{attempt}" if attempt else "") / f"ddpkit-rank-{rank}.json"
+
+
+def dumps(record: RankFile) -> str:
+    return json.dumps({"ddpkit": "rank", "format": FORMAT, "rank": codec(RankFile).encode(record)})
+
+
+def read(path: Path) -> RankFile:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise ReadError(f"{path}: a newer ddpkit wrote it")
+        record: RankFile = codec(RankFile).decode(document["rank"])
+    except OSError as error:
+        raise ReadError(f"{path}: {error.strerror}") from None
+    except (Malformed, json.JSONDecodeError, UnicodeError, RecursionError, LookupError, TypeError):
+        raise ReadError(f"{path}: it is cut short or damaged") from None
+    return record
+
+
+def pack_members(members: tuple[int, ...]) -> str:
+    """In their order, which `words.ranges` does not keep."""
+    runs: list[list[int]] = []
+    for member in members:
+        if runs and runs[-1][1] == member - 1:
+            runs[-1][1] = member
+        else:
+            runs.append([member, member])
+    return ",".join(f"{first}-{last}" for first, last in runs)
+
+
+def unpack_members(text: str, world_size: int) -> tuple[int, ...]:
+    runs = [(int(first), int(last)) for first, last in re.findall(r"(\d{1,9})-(\d{1,9})", text)]
+    return tuple(rank for first, last in runs for rank in range(first, min(last + 1, world_size)))
