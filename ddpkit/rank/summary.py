@@ -20,6 +20,7 @@ _DEEPEST = 6
 _LONGEST = 80
 _PLAIN = (int, float, complex, str, bytes, type(None))
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+_GIVEN = ("rank", "world_size", "device")  # ddpkit sets these
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -34,7 +35,8 @@ def parts(value: object) -> dict[str, Summary]:
 
 def variables(scope: Mapping[str, object]) -> dict[str, Summary]:
     """The latest variables that hold data, each as a whole."""
-    data = [(k, v) for k, v in scope.items() if k[:1] != "_" and not isinstance(v, _CODE)]
+    named = [(k, v) for k, v in scope.items() if k[:1] != "_" and k not in _GIVEN]
+    data = [(name, value) for name, value in named if not isinstance(value, _CODE)]
     return {name: _whole(value) for name, value in data[-_MOST_VARIABLES:]}
 
 

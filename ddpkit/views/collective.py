@@ -6,10 +6,9 @@ from ddpkit.diagnosis.pairing import Position, position
 from ddpkit.diagnosis.sides import describe, place
 from ddpkit.trace import Collective, Trace
 from ddpkit.views import signs
+from ddpkit.views.columns import MOST_UNFOLDED
 from ddpkit.views.markup import Line, Table, note, tag
 from ddpkit.words import name_ranks
-
-_MOST_UNFOLDED = 8
 
 
 def across_ranks(trace: Trace, where: Position) -> Markup:
@@ -27,16 +26,16 @@ def across_ranks(trace: Trace, where: Position) -> Markup:
         members = (some.rank,) if some.peer is None else (some.rank, some.peer)
 
     ranks = sorted({*members, *calls})
-    timed = len(ranks) <= _MOST_UNFOLDED and trace.origin == "live"
+    timed = len(ranks) <= MOST_UNFOLDED and trace.origin == "live"
     first = min((call.issued_at for call in calls.values() if call.issued_at), default=0)
     alike: dict[tuple[int, Line], list[int]] = {}
     for rank in ranks:
-        row: Line = (signs.gap_sign(trace, trace.ranks[rank], some).on(),)
+        row: Line = (signs.gap_sign(trace, rank, some).on(),)
         if call := calls.get(rank):
             row = (*_facts(call), *(_times(call, first) if timed else ()))
         alike.setdefault((rank if timed else 0, row), []).append(rank)
 
-    head = ["", "state", "call", "arguments", "line", *["arrived", "in the queue"] * timed]
+    head = ["", "state", "call", "arguments", "line", *["arrived", "took"] * timed]
     table = Table(head, [[name_ranks(ranks), *row] for (_, row), ranks in alike.items()])
     title = place(some) if some.seq or some.point_to_point else "seq unknown"
     return tag("div", title, look="strong") + table.html()
@@ -51,4 +50,4 @@ def _times(call: Collective, first: float) -> Line:
         return ()
     late = call.issued_at - first
     waited = "" if call.unfinished else signs.elapsed((call.finished_at or 0) - call.issued_at)
-    return (f"{signs.elapsed(late)} later" if late else "first", waited or "still")
+    return (f"{signs.elapsed(late)} later" if late else "first", waited)

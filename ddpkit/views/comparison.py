@@ -54,7 +54,10 @@ def _headline(comparison: Comparison) -> Styled:
     if comparison.agree:
         return _SAME.on(f"{name} is the same on {name_ranks(parts[0].sides[0].ranks)}")
     if not comparison.differing:
-        return _UNREAD.on(f"{name} could not be compared in full, and no difference was found")
+        why = "an object that shows only its repr"
+        if comparison.errors:
+            why = f"no value on {name_ranks(comparison.errors)}"
+        return _UNREAD.on(f"{name} could not be compared in full: {why}")
     headline = f"{name} differs"
     if len(parts) > 1:
         headline += f" in {len(comparison.differing):,} of {count(len(parts), 'part')}"

@@ -39,22 +39,27 @@ _RANKS = {
     "dead": Sign("†", "dead", "failed"),
     "unknown": Sign("?", "unknown", "idle"),
 }
-_ISSUERS = {"buffer broadcast": "buffers", "DDP constructor": "DDP init"}
+_ISSUERS = {
+    "buffer broadcast": "buffers",
+    "DDP constructor": "DDP init",
+    "bucket rebuild": "rebuild",
+}
 
 
 def call_sign(call: Collective) -> Sign:
     return _CALLS.get(call.state, UNFINISHED)
 
 
-def gap_sign(trace: Trace, rank: RankSnapshot, peers: Collective) -> Sign:
+def gap_sign(trace: Trace, rank: int, peers: Collective) -> Sign:
     """What can be said of a rank's side of its `peers` call, when the trace does not hold it."""
     if peers.seq is None:
         return NO_RECORD if trace.origin != "live" or peers.state == "finished" else NOT_ISSUED
-    issued = rank.last_seq.get(peers.group, 0) >= peers.seq
+    snapshot = trace.ranks[rank]
+    issued = snapshot.last_seq.get(peers.group, 0) >= peers.seq
     if trace.origin == "live":  # which keeps every unfinished call
         return FINISHED if issued else NOT_ISSUED
-    dumped = trace.evidence and rank.rank in trace.evidence.dumped
-    counted = peers.group in rank.last_seq or not rank.dropped
+    dumped = trace.evidence and rank in trace.evidence.dumped
+    counted = peers.group in snapshot.last_seq or not snapshot.dropped
     return NOT_ISSUED if dumped and counted and not issued else NO_RECORD
 
 

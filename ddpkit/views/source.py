@@ -7,12 +7,15 @@ from markupsafe import Markup
 
 from ddpkit.trace import Site, Trace
 from ddpkit.views.markup import Line, Styled, markup, note, tag
-from ddpkit.views.signs import rank_sign
+from ddpkit.views.signs import Sign, rank_sign
 from ddpkit.views.status import doing
 from ddpkit.words import name_ranks
 
 _CONTEXT = 5  # lines around a marked one
 _MOST_MARKS = 6  # on one line
+
+# The ranks on one line, by their state and the words for it.
+_Marks = dict[tuple[Sign, str], list[int]]
 
 
 def code_at(sources: Mapping[str, str], site: Site) -> str:
@@ -21,11 +24,11 @@ def code_at(sources: Mapping[str, str], site: Site) -> str:
 
 
 def marked(trace: Trace) -> Markup:
-    files: dict[str, dict[int, dict[Styled, list[int]]]] = {}
+    files: dict[str, dict[int, _Marks]] = {}
     for rank in trace.ranks:
         if rank.site:
             words = "finished" if rank.state == "idle" else doing(rank)
-            mark = rank_sign(rank).on(", ".join(filter(None, [words, rank.unresponsive])))
+            mark = (rank_sign(rank), ", ".join(filter(None, [words, rank.unresponsive])))
             line = files.setdefault(rank.site.file, {}).setdefault(rank.site.line, {})
             line.setdefault(mark, []).append(rank.rank)
     if not files:
@@ -36,7 +39,7 @@ def marked(trace: Trace) -> Markup:
     )
 
 
-def _excerpt(source: str, marks: Mapping[int, Mapping[Styled, list[int]]]) -> Iterator[Markup]:
+def _excerpt(source: str, marks: Mapping[int, _Marks]) -> Iterator[Markup]:
     code = _highlighted(source)
     around = {n for line in marks for n in range(line - _CONTEXT, line + _CONTEXT + 1)}
     numbers = sorted(marks.keys() | (around & set(range(1, len(code) + 1))))
@@ -51,8 +54,8 @@ def _excerpt(source: str, marks: Mapping[int, Mapping[Styled, list[int]]]) -> It
         yield line + "\n"
 
 
-def _labels(marks: Mapping[Styled, list[int]]) -> Line:
-    labels = [Styled(f"{name_ranks(ranks)} {mark}", mark.look) for mark, ranks in marks.items()]
+def _labels(marks: _Marks) -> Line:
+    labels = [sign.on(f"{name_ranks(ranks)} {words}") for (sign, words), ranks in marks.items()]
     if len(labels) > _MOST_MARKS:
         rest = [rank for ranks in list(marks.values())[_MOST_MARKS:] for rank in ranks]
         labels[_MOST_MARKS:] = [Styled(f"and {name_ranks(rest)}", "dim")]

@@ -136,7 +136,9 @@ def _fold_quiet_stretches(axes: Axes, activity: Activity) -> None:
         if scale[0](edge) - scale[0](ticks[-1]) > scale[0](length) / 14:
             ticks.append(edge)
     axes.set_xticks(ticks)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda t, _: f"{t:.{2 if t < 1 else 5}g}"))
+    axes.xaxis.set_major_formatter(
+        FuncFormatter(lambda t, _: f"{t:.2g}" if t < 1 else f"{round(t, 2):g}")
+    )
     axes.set_xlabel(f"{axes.get_xlabel()}; ≈ marks a shortened stretch")
     for start, end in folds:
         middle = float(scale[1](scale[0](start) + width / 2))

@@ -7,8 +7,8 @@ from ddpkit.diagnosis import Finding
 from ddpkit.diagnosis.pairing import Position
 from ddpkit.trace import Trace
 from ddpkit.views import grid
+from ddpkit.views.columns import MOST_COLUMNS, Cell
 from ddpkit.views.dashboard import parts
-from ddpkit.views.grid import Cell
 from ddpkit.views.markup import Piece, Styled, markup, note
 from ddpkit.views.overview import state_of
 from ddpkit.words import name_ranks
@@ -54,7 +54,7 @@ class _Line:
         self._can_step = on_step is not None
         self._name, self._state = parts.html("name"), parts.html("state")
         self._step = parts.button("", "", lambda: on_step(self._ranks) if on_step else None)
-        self._slots = [_Slot(on_pick) for _ in range(grid.MOST_CELLS)]
+        self._slots = [_Slot(on_pick) for _ in range(MOST_COLUMNS)]
         slots = (slot.widget for slot in self._slots)
         self.widget = parts.box("line", self._name, self._step, self._state, *slots)
 

@@ -1,0 +1,151 @@
+"""The columns of the grid for one queue, around the place where things stand."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ddpkit.diagnosis import Finding
+from ddpkit.diagnosis.pairing import Pairing, Position, position
+from ddpkit.trace import GROUP_CREATION, Collective, Trace
+from ddpkit.views import signs
+from ddpkit.views.markup import Styled
+from ddpkit.words import name_group
+
+_MOST_SEQS = 5
+_MOST_TRANSFERS = 4
+MOST_COLUMNS = _MOST_SEQS + 1  # the last counts the calls beyond the others
+MOST_UNFOLDED = 8  # ranks
+_WIDTH = 80  # characters; the column that matters must never be scrolled out of sight
+
+
+@dataclass(frozen=True)
+class Cell:
+    sign: signs.Sign | None = None
+    words: str = ""
+    position: Position | None = None
+
+    def styled(self) -> Styled:
+        return self.sign.on(self.words) if self.sign else Styled(self.words, "dim")
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: Mapping[int, Cell]  # by rank
+
+    @property
+    def width(self) -> int:
+        return 3 + max(len(self.heading), *(len(str(c.styled())) for c in self.cells.values()))
+
+
+@dataclass(frozen=True, eq=False)
+class Queue:
+    """The collectives of one group, or its sends and recvs."""
+
+    trace: Trace
+    group: str
+    point_to_point: bool = False
+    calls: Sequence[Collective] = ()
+    mismatches: Sequence[list[Collective]] = ()
+
+    @property
+    def title(self) -> str:
+        name = "new_group calls" if self.group == GROUP_CREATION else name_group(self.group)
+        return f"{name}, send/recv" if self.point_to_point else name
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        """A group's members are unknown until one of them has issued a call in it."""
+        members = () if self.point_to_point else self.trace.groups.get(self.group, ())
+        return sorted({*members, *(call.rank for call in self.calls)})
+
+    @cached_property
+    def urgency(self) -> tuple[bool, bool, float]:
+        return (
+            bool(self.mismatches),
+            any(call.state != "finished" for call in self.calls),
+            max(call.issued_at or 0 for call in self.calls),
+        )
+
+    @property
+    def is_current(self) -> bool:
+        mismatched, unfinished, latest = self.urgency
+        recent = latest >= (self.trace.since or 0) and self.group != GROUP_CREATION
+        return mismatched or unfinished or recent
+
+    def columns(self, findings: Sequence[Finding]) -> list[Column]:
+        if not self.calls:
+            return []
+        return self._transfers(findings) if self.point_to_point else self._seqs(findings)
+
+    def _seqs(self, findings: Sequence[Finding]) -> list[Column]:
+        """The first seq that went wrong or is open, and as many neighbours as fit."""
+        by_seq: dict[int, list[Collective]] = defaultdict(list)
+        for call in self.calls:
+            by_seq[call.seq or 0].append(call)
+        differing = {calls[0].seq or 0 for calls in self.mismatches}
+        open_seqs = {call.seq or 0 for call in self.calls if call.state != "finished"}
+        focus = min(differing or open_seqs, default=max(by_seq))
+
+        chosen: dict[int, Column] = {}
+        for seq in sorted(by_seq, key=lambda seq: (abs(seq - focus), seq))[:_MOST_SEQS]:
+            calls = by_seq[seq]
+            gaps = {rank: signs.gap_sign(self.trace, rank, calls[0]) for rank in self.ranks}
+            cells = {rank: Cell(sign, "", position(calls[0])) for rank, sign in gaps.items()}
+            cells |= {call.rank: self._cell(call, findings) for call in calls}
+            column = Column(f"seq {seq or 'unknown'}{', calls differ' * (seq in differing)}", cells)
+            if chosen and sum(each.width for each in (*chosen.values(), column)) > _WIDTH:
+                break
+            chosen[seq] = column
+
+        last = max(chosen)
+        beyond = {r: self.trace.ranks[r].last_seq.get(self.group, 0) - last for r in self.ranks}
+        more = {rank: _more(number) for rank, number in beyond.items() if number > 0 and last}
+        return [chosen[seq] for seq in sorted(chosen)] + [Column("", more)] * bool(more)
+
+    def _transfers(self, findings: Sequence[Finding]) -> list[Column]:
+        """Sends and recvs have no seq, so a row lists a rank's own, in order."""
+        by_rank: dict[int, list[Collective]] = defaultdict(list)
+        for call in self.calls:
+            by_rank[call.rank].append(call)
+        width = min(max(map(len, by_rank.values())), _MOST_TRANSFERS)
+        columns: list[dict[int, Cell]] = [{} for _ in range(width)]
+        for rank, calls in by_rank.items():
+            first_open = next((i for i, c in enumerate(calls) if c.state != "finished"), len(calls))
+            shown = calls[max(min(first_open, len(calls) - width), 0) :]
+            cells = [self._cell(call, findings) for call in shown[:width]]
+            if len(shown) > width:
+                cells[-1] = _more(len(shown) - width + 1)
+            for column, cell in zip(reversed(columns), reversed(cells), strict=False):
+                column[rank] = cell
+        return [Column("latest" if c is columns[-1] else "earlier", c) for c in columns]
+
+    def _cell(self, call: Collective, findings: Sequence[Finding]) -> Cell:
+        words = signs.short_name(call, relative=len(self.trace.ranks) > MOST_UNFOLDED)
+        cell = Cell(signs.call_sign(call), words, position(call))
+        rivals = next((c for c in self.mismatches if position(c[0]) == cell.position), None)
+        if rivals is None:
+            return cell
+        if call.point_to_point or len({rival.op for rival in rivals}) == 1:
+            cell = replace(cell, words=f"{words} {signs.arguments(call)}")
+        here = (f for f in findings if (f.group, f.seq) == (call.group, call.seq))
+        blamed = any(call.rank in finding.culprits for finding in here)
+        return replace(cell, sign=signs.BLAMED) if blamed else cell
+
+
+def queues_of(trace: Trace) -> list[Queue]:
+    calls: dict[tuple[str, bool], list[Collective]] = defaultdict(list)
+    for rank in trace.ranks:
+        for call in (*rank.collectives, *filter(None, [rank.upcoming])):
+            calls[call.group, call.point_to_point].append(call)
+    mismatches: dict[tuple[str, bool], list[list[Collective]]] = defaultdict(list)
+    # A log or a dump holds too little of each call to say here that two differ.
+    if trace.origin == "live":
+        for rivals in Pairing(trace.ranks, trace.groups, trace.since).mismatches:
+            mismatches[rivals[0].group, rivals[0].point_to_point].append(rivals)
+    return [Queue(trace, *key, calls[key], mismatches[key]) for key in calls]
+
+
+def _more(number: int) -> Cell:
+    return Cell(words=f"+{number:,} more")
