@@ -90,7 +90,7 @@ def tell_wait(call: Collective | None) -> str:
 
 
 def tell_failure(trial: Trial, run: int, stopped_after: float | None) -> str:
-    how = f"with a {'; a '.join(map(repr, trial.delays))}" if trial.delays else "undisturbed"
+    how = f"with a {trial.delays[0]!r}" if len(trial.delays) == 1 else _KINDS[trial.kind]
     if stopped_after is None:
         return f"Failed on run {run}, {how}."
     return (

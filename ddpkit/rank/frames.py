@@ -16,7 +16,10 @@ from ddpkit.trace import Site
 from ddpkit.wire.messages import Notebook
 
 _PACKAGE = os.path.dirname(ddpkit.__file__) + os.sep
-_OWN = (_PACKAGE + "rank" + os.sep, _PACKAGE + "sleeping.py", _PACKAGE + "record.py")
+_OWN = (
+    *(_PACKAGE + folder + os.sep for folder in ("rank", "trace", "wire")),
+    *(_PACKAGE + file for file in ("record.py", "sleeping.py", "words.py")),
+)
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
