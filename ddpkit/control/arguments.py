@@ -1,9 +1,12 @@
 """Checking what users pass to a world."""
 
+import io
+import marshal
 import math
 import numbers
 import re
 from collections.abc import Iterable
+from types import CodeType
 
 import cloudpickle
 
@@ -80,9 +83,18 @@ def place(seq: int | None, group: str | None, op: str | None, line: int | str | 
     return Place(seq=None if seq is None else int(seq), group=group, op=op)
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> object:
+        # cloudpickle 3.1.3 drops a function's file name, and with it the source of every verdict.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def pickled(value: object, name: str) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(value))
+        _Pickler(data := io.BytesIO()).dump(value)
+        return data.getvalue()
     except Exception as error:
         uses = ", or a global that it uses," if callable(value) else ""
         raise UsageError(

@@ -95,6 +95,15 @@ def test_functions_and_classes_can_be_sent(world):
     assert world.eval("Counter().mine()", 3) == 32
 
 
+def test_a_function_that_is_sent_keeps_its_file(world):
+    def train(rank):
+        if rank == 0:
+            raise ValueError("no data")
+
+    world.run(train)
+    assert only_finding(world).sites[0].site.file == __file__
+
+
 def test_a_class_from_a_cell_can_travel_between_ranks(world):
     world.run("""
         class Box:
