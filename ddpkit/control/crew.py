@@ -176,6 +176,9 @@ class Crew:
                 link.end(message)
                 self.endings.append((rank, message))
             case m.ProcessEvent():
+                clean_exit = (message.event, message.number) == ("ended", 0)
+                if clean_exit and link.cell and not self.settings.join:  # a script's os._exit(0)
+                    link.end(m.Ended(cell=link.cell, exited=True))
                 link.hear(message)
         self.stir()
 

@@ -79,6 +79,9 @@ class Link:
             self.die(f"exited with status {event.number}")
 
     def die(self, how: str) -> None:
+        if self.busy and self.cell:  # it cannot report the cell that it was in
+            end = time.monotonic()
+            self.add_span(Span(kind="cell", start=self.began, end=end, label=self.cell_file))
         if self.death is None:
             self.death, self.stopped_by = Failure(summary=how, at=self._time.now()), None
 
@@ -111,9 +114,9 @@ class Link:
             collectives=history.collectives(_KEPT_IN_BRIEF if brief else KEPT),
             dropped=history.dropped,
             last_seq=dict(history.last_seq),
-            spans=() if brief else tuple(self.spans),
+            spans=() if brief else (*self.spans, *history.cancelled_waits),
         )
-        if self.death:
+        if self.death and not (ended and ended.exited):
             calls = [c for c in common.collectives[-1:] if (c.issued_at or 0) > (common.since or 0)]
             site = user_site(self.stack) or (calls[0].site if calls else None)
             failure = replace(self.death, site=site)
@@ -146,7 +149,9 @@ class Link:
         awaited = []
         if activity == journal.WAITING:
             awaited = [
-                call for call in common.queue if header.awaited in (call.id, journal.ANY_CALL)
+                call
+                for call in common.queue
+                if header.awaited in (call.id, journal.ANY_CALL, journal.INFERRED)
             ]
             site = awaited[0].site if awaited else site
         spans = list(common.spans)
@@ -163,6 +168,7 @@ class Link:
             stack=stack,
             awaiting=tuple(call.id for call in awaited),
             may_wake=bool(awaited) and header.may_wake,
+            inferred=bool(awaited) and header.awaited == journal.INFERRED,
             upcoming=standing.upcoming if standing else None,
             wakes_in=self.wakes_in(standing) if standing and standing.nap else None,
             spans=tuple(spans),

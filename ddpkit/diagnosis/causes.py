@@ -8,6 +8,10 @@ from ddpkit.diagnosis.sides import passes, ranks_of
 from ddpkit.trace import Collective, RankSnapshot
 from ddpkit.words import name_ranks
 
+_FORWARD = ("buffer broadcast", "SyncBatchNorm forward")
+_GRADIENTS = "gradient bucket"
+_BACKWARD = (_GRADIENTS, "SyncBatchNorm backward")
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -15,13 +19,60 @@ class Cause:
     help: str
 
 
+_BRANCH = Cause(
+    ["a branch that depends on the rank or on its data."],
+    "every member of a group must make the same calls in the same order: move the call out of "
+    f"the branch. {lessons.PAIRING}",
+)
+
+
 def parting(ranks: Sequence[RankSnapshot], calls: Sequence[Collective], ended: list[int]) -> Cause:
     """Why the ranks that made `calls`, and those that `ended`, did not all make the same call."""
-    everyone = ranks_of(calls) + ended
-    examples = list({(call.site, call.issuer): call for call in calls}.values())
+    scene = _Scene([ranks[rank] for rank in ranks_of(calls) + ended], calls)
+    return (
+        scene.outside_join()
+        or scene.skipped_backward()
+        or scene.extra_forward()
+        or scene.skipped_sync_batch_norm()
+        or scene.fewer_passes()
+        or scene.missing_gradients()
+        or _BRANCH
+    )
 
-    buffers = [call for call in calls if call.issuer == "buffer broadcast"]
-    if buffers and 2 * len(buffers) <= len(everyone) and not _behind(ranks, everyone, buffers[0]):
+
+@dataclass(frozen=True)
+class _Scene:
+    """Each method gives its cause if the calls bear its signs."""
+
+    ranks: Sequence[RankSnapshot]
+    calls: Sequence[Collective]
+
+    def outside_join(self) -> Cause | None:
+        if not (joined := self._issued_by("Join")) or len(joined) == len(self.calls):
+            return None
+        return Cause(
+            ["Join stands in for DDP's own collectives, and knows of no others in the loop."],
+            "move other collectives out of the Join block, or give every rank the same number of "
+            f"iterations. {lessons.UNEVEN_DATA}",
+        )
+
+    def skipped_backward(self) -> Cause | None:
+        ahead = [call for call in self._issued_by(*_FORWARD) if self._behind(call)]
+        if not ahead or not self._issued_by(*_BACKWARD):
+            return None
+        return Cause(
+            [
+                f"{name_ranks(ranks_of(ahead))} began the next forward without this backward: a "
+                "skipped batch, a caught error, or parameters that got no gradient."
+            ],
+            "agree across ranks to skip a batch, or run backward on a zero-weighted loss. "
+            + lessons.CAUGHT_ERROR,
+        )
+
+    def extra_forward(self) -> Cause | None:
+        buffers = self._issued_by("buffer broadcast")
+        if not buffers or 2 * len(buffers) > len(self.ranks) or self._behind(buffers[0]):
+            return None
         return Cause(
             [
                 f"{name_ranks(ranks_of(buffers))} ran a forward through the DDP wrapper that the "
@@ -30,29 +81,48 @@ def parting(ranks: Sequence[RankSnapshot], calls: Sequence[Collective], ended: l
             "to use the model on some ranks only, call model.module(...). If a batch was skipped, "
             f"skip it on all ranks. {lessons.BUFFER_BROADCAST}",
         )
-    if any("SyncBatchNorm" in call.issuer for call in calls):
+
+    def skipped_sync_batch_norm(self) -> Cause | None:
+        if not self._issued_by("SyncBatchNorm"):
+            return None
         return Cause(
             ["a branch that depends on the data skipped a SyncBatchNorm layer, or a whole batch."],
             "run every SyncBatchNorm layer forward and backward on every rank, with a "
             f"zero-weighted loss term if need be, or use BatchNorm there. {lessons.SKIPPED_SYNCBN}",
         )
-    for call in examples:
-        if behind := _behind(ranks, everyone, call):
-            what = "gradient syncs" if call.issuer.startswith("gradient") else "passes"
-            return Cause(
-                [
-                    f"{name_ranks(behind)} made fewer {what}: fewer batches, a skipped batch, or "
-                    "a loop left alone."
-                ],
-                "give every rank the same number of iterations, agree across ranks on each skip "
-                f"or break, or use Join. {lessons.UNEVEN_DATA}",
-            )
-    return Cause(
-        ["a branch that depends on the rank or on its data."],
-        "every member of a group must make the same calls in the same order: move the call out of "
-        f"the branch. {lessons.PAIRING}",
-    )
 
+    def fewer_passes(self) -> Cause | None:
+        for call in {(call.site, call.issuer): call for call in self.calls}.values():
+            if behind := self._behind(call):
+                what = "passes: fewer batches or keys, a skipped batch, or a loop left alone"
+                if call.issuer.startswith(_GRADIENTS):
+                    what = (
+                        "gradient syncs: fewer batches, a skipped batch, a loop left alone, or "
+                        "no_sync out of step"
+                    )
+                return Cause(
+                    [f"{name_ranks(behind)} made fewer {what}."],
+                    "give every rank the same number of iterations, agree across ranks on each "
+                    f"skip or break, or use Join. {lessons.UNEVEN_DATA}",
+                )
+        return None
 
-def _behind(ranks: Sequence[RankSnapshot], among: list[int], call: Collective) -> list[int]:
-    return [rank for rank in among if 0 < passes(ranks[rank], call) < (call.visit or 0)]
+    def missing_gradients(self) -> Cause | None:
+        syncing = ranks_of(self._issued_by(_GRADIENTS))
+        absent = [rank.rank for rank in self.ranks if rank.rank not in syncing]
+        if not absent or len(syncing) < len(absent):  # a majority that strayed has another cause
+            return None
+        return Cause(
+            [
+                f"{name_ranks(absent)} did not sync gradients: no backward, no_sync, or parameters "
+                "that got no gradient."
+            ],
+            "run backward on every rank. If some parameters go unused, pass "
+            f"find_unused_parameters=True. {lessons.OUT_OF_STEP}",
+        )
+
+    def _issued_by(self, *issuers: str) -> list[Collective]:
+        return [call for call in self.calls if call.issuer.startswith(issuers)]
+
+    def _behind(self, call: Collective) -> list[int]:
+        return [rank.rank for rank in self.ranks if 0 < passes(rank, call) < (call.visit or 0)]

@@ -99,10 +99,16 @@ def find_cycles(waits: Waits, explained: set[int], patient: bool) -> list[Findin
         rank = min(left)
         ahead = waits.ahead_of([rank])
         cycle = ahead & waits.behind([rank])
-        if cycle and not ahead & explained:
+        too_soon = not waits.at_timeout and any(_may_be_asleep(waits, r) for r in cycle)
+        if cycle and not too_soon and not ahead & explained:
             findings.append(_cycle(waits, cycle, patient))
         left -= cycle | {rank}
     return findings
+
+
+def _may_be_asleep(waits: Waits, rank: int) -> bool:
+    """On a GPU, only a synchronous call holds up whatever the host issues next."""
+    return waits.ranks[rank].inferred and not any(call.blocking for call in waits.awaited[rank])
 
 
 def _cycle(waits: Waits, cycle: set[int], patient: bool) -> Finding:
@@ -117,13 +123,13 @@ def _cycle(waits: Waits, cycle: set[int], patient: bool) -> Finding:
 
     seen = [
         f"{name_ranks(ranks_of(side), 'waits', 'wait')} in {describe(side[0])} "
-        f"({place(side[0])}) for {name_ranks(waits.need(side[0]).absent)}."
+        f"({place(side[0])}){_for_whom(waits, side[0])}."
         for side in split(calls, position)
     ]
     if len(seen) > 5:
         seen[4:] = [f"and {len(seen) - 4} more waits like these."]
     buffered = sorted({call.op for call in calls} & BUFFERED_OPS)
-    unsure = any(waits.ranks[rank].may_wake for rank in cycle)
+    unsure = any(waits.ranks[rank].may_wake or waits.ranks[rank].inferred for rank in cycle)
     likely = []
     if buffered:
         likely.append(
@@ -135,7 +141,7 @@ def _cycle(waits: Waits, cycle: set[int], patient: bool) -> Finding:
 
     largest = sides[-1][0]
     return Finding(
-        kind="wait-cycle",
+        kind="group-mismatch" if any(call.op == "new_group" for call in calls) else "wait-cycle",
         certainty="likely" if buffered or unsure else "proven",
         headline=f"{name_ranks(ranks_of(calls))} wait for each other: {_stations(sides)}",
         group=largest.group,
@@ -147,6 +153,10 @@ def _cycle(waits: Waits, cycle: set[int], patient: bool) -> Finding:
         likely=likely,
         help=_cycle_help(calls),
     )
+
+
+def _for_whom(waits: Waits, call: Collective) -> str:
+    return "" if call.point_to_point else f" for {name_ranks(waits.need(call).absent)}"
 
 
 def _stations(sides: list[Side]) -> str:

@@ -1,11 +1,24 @@
 """Ranks that raised or died."""
 
+import re
+
 from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.diagnosis.sides import describe, marks, place
 from ddpkit.diagnosis.waits import Waits
 from ddpkit.trace import Failure
 from ddpkit.words import name_ranks
+
+_GUESSES = {
+    "killed by SIGKILL": "unless it was killed on purpose, the system ran out of memory.",
+    r"not compiled with CUDA|no NVIDIA driver|ATen_cuda|dummy base class|have NCCL built in|"
+    r"Cannot access accelerator|No supported gpu|torch._C' has no attribute '_cuda": (
+        "this needs a real GPU, so the error may not occur on one."
+    ),
+    r"(?i)gloo.* not support|Cannot use ReduceOp|Gloo::allgather: invalid tensor size": (
+        "gloo does not support this call, and NCCL may."
+    ),
+}
 
 
 def find_failures(waits: Waits, explained: set[int]) -> list[Finding]:
@@ -53,6 +66,8 @@ def _finding(waits: Waits, failures: dict[int, Failure], echoes: set[int]) -> Fi
     else:
         advice = "fix the error, and run the code again."
     summary = failure.summary.splitlines()[0]
+    if status := re.fullmatch(r"SystemExit: (\d+)", summary):
+        verb, summary = "exited", f"with status {status[1]}"
     return Finding(
         kind="rank-failed",
         certainty="proven",
@@ -66,5 +81,6 @@ def _finding(waits: Waits, failures: dict[int, Failure], echoes: set[int]) -> Fi
             *marks(waits, calls),
         ],
         seen=seen,
+        likely=[guess for sign, guess in _GUESSES.items() if re.search(sign, summary)],
         help=advice,
     )

@@ -25,6 +25,7 @@ CREATE_ALIKE = (
     "every rank must call new_group for every group, in the same order, even for groups that it "
     f"is not in. Or pass use_local_synchronization=True. {lessons.GROUPS}"
 )
+_SAME_DDP = "give DDP the same model, options and comm hook on every rank."
 _SAME_SIZE = (
     "make the sizes agree: pad to the largest, or exchange the sizes first, as all_gather_object "
     f"does. {lessons.SHAPES}"
@@ -124,10 +125,14 @@ def _arguments(waits: Waits, calls: list[Collective], sides: list[Side]) -> tupl
     )
     if calls[0].issuer == "DDP constructor":
         return headline, Cause(["the ranks built different models."], "build one model on all.")
+    if all(call.issuer.startswith("SyncBatchNorm") for call in calls):
+        return headline, parting(waits.ranks, calls, [])  # different sizes mean different layers
     if not calls[0].point_to_point and len({(call.site, call.issuer) for call in calls}) > 1:
         # Different lines that happen to use one op: the arguments are only the symptom.
         cause = parting(waits.ranks, calls, [])
         return headline, replace(cause, likely=["these are different calls.", *cause.likely])
+    if calls[0].iteration:
+        return headline, Cause(["the ranks set up DDP differently."], _SAME_DDP)
     return headline, Cause([], differing[0][1])
 
 

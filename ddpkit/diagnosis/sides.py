@@ -73,7 +73,7 @@ def passes_note(rank: RankSnapshot, other: Collective) -> str:
 
 def marks(pairing: Pairing, calls: Sequence[Collective]) -> list[Mark]:
     """One mark for each line that these calls stand on, the smallest side first."""
-    sides = split(calls, lambda c: (c.site, c.op, c.group, c.issuer, c.signature, c.visit))
+    sides = split(calls, lambda c: (c.site, c.op, c.group, c.issuer, c.via, c.signature, c.visit))
     several_groups = len({call.group for call in calls}) > 1
     found = []
     for side in sides:
@@ -84,6 +84,8 @@ def marks(pairing: Pairing, calls: Sequence[Collective]) -> list[Mark]:
             note = f"on {'its' if len(ranks) == 1 else 'their'} {ordinal(call.visit or 0)} pass"
         if several_groups:
             note = f"{name_group(call.group)}, {note}".rstrip(", ")
+        if call.via and call.via not in describe(call):
+            note = f"inside {call.via}, {note}".rstrip(", ")
         found.append(Mark(ranks=ranks, site=call.site, op=call.op, note=note))
     return found
 

@@ -63,6 +63,11 @@ def _doing(rank: RankSnapshot) -> str:
 def _help(slow: list[RankSnapshot], overdue: Collective) -> str:
     if all(rank.unresponsive for rank in slow):
         return "look for a signal, or for a long call into C that holds the GIL."
+    if all(any(site.file.endswith("dataloader.py") for site in rank.stack) for rank in slow):
+        return (
+            "the wait is for a batch. Look for a slow or stuck sample; DataLoader(timeout=...) "
+            "turns a stuck worker into an error."
+        )
     lesson = lessons.SLOW_EVALUATION if overdue.op == "barrier" else lessons.RANK0_VALIDATION
     return (
         "share the work among the ranks, shorten it, or set a timeout above its whole length. "

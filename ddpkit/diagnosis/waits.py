@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from ddpkit.diagnosis.pairing import Need, Pairing
-from ddpkit.trace import Collective, RankSnapshot, Trace
+from ddpkit.trace import STARTUP, Collective, RankSnapshot, Trace
 
 
 class Waits(Pairing):
@@ -43,7 +43,13 @@ class Waits(Pairing):
     def has_left(self, rank: int) -> bool:
         """It has ended for good, and by its own choice."""
         snapshot = self.ranks[rank]
-        return snapshot.exited or (snapshot.left_at is not None and not snapshot.failure)
+        destroyed = snapshot.left_at is not None and not snapshot.failure
+        return snapshot.exited or (destroyed and not self._is_regrouping)
+
+    @cached_property
+    def _is_regrouping(self) -> bool:
+        """A rank that has destroyed its default group may yet join the next one."""
+        return any(call.group == STARTUP for rank in self.ranks for call in rank.queue)
 
     def is_gone(self, rank: int, cell: int | None) -> bool:
         return self.ranks[rank].state in ("failed", "dead") or self.has_ended(rank, cell)

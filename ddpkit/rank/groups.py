@@ -1,7 +1,6 @@
 """Process groups, as the journal names them."""
 
 import inspect
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -34,15 +33,19 @@ class Groups:
         self._disarm_timeouts = disarm_timeouts
         self._rank = rank
         self.creation = Group(GROUP_CREATION, tuple(range(world_size)), rank)
-        self._known: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+        # Held on to even after they are destroyed. If DDP's reducer drops the last reference, it
+        # joins gloo's threads with the GIL held, while they may need it to free a tapped tensor.
+        self._known: dict[Any, Group] = {}
         self._timeouts: dict[str, float] = {}
+        self._default_groups = 0
         internals.wrap_group_factory(self._create)
 
     def of(self, process_group: Any) -> Group:
         if (group := self._known.get(process_group)) is None:
+            self._known = {pg: g for pg, g in self._known.items() if internals.is_registered(pg)}
             members = tuple(dist.get_process_group_ranks(process_group))
             group = self._known[process_group] = Group(
-                _name(process_group),
+                _name(process_group, self._default_groups),
                 members,
                 members.index(self._rank),
                 self._timeouts.get(process_group.group_name),
@@ -51,6 +54,7 @@ class Groups:
 
     def _create(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
+        self._default_groups += not dist.is_initialized()
         timeout = call.arguments.get("timeout")
         if isinstance(timeout, timedelta):
             if timeout != NEVER:
@@ -60,9 +64,11 @@ class Groups:
         return original(*call.args, **call.kwargs)
 
 
-def _name(process_group: Any) -> str:
+def _name(process_group: Any, generation: int) -> str:
     if process_group is dist.group.WORLD:
         return DEFAULT_GROUP
     name = process_group.group_name[:8]  # some are long hashes
+    if generation > 1:  # torch counts from the start again after destroy_process_group
+        name += f"#{generation}"
     described = process_group.group_desc not in ("", "undefined")
     return f"{name}:{process_group.group_desc}" if described else str(name)

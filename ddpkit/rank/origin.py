@@ -20,6 +20,11 @@ _SYNC_BATCH_NORM = os.path.join("nn", "modules", "_functions.py")
 _C10D = "distributed_c10d.py"
 _DECORATORS = {"wrapper", "wrapped", "inner", "_inner", "decorate_context", "_fn", "__call__"}
 _DECORATORS |= {"_call_impl", "_wrapped_call_impl", "wrapped_fn", "compile_wrapper"}
+_HIDDEN_PARTS = {
+    os.path.join("distributed", "fsdp", ""): "FSDP",
+    os.path.join("distributed", "tensor", ""): "DTensor",
+}
+_SHALLOW = 8  # frames of a framework
 _MOST_CACHED = 10_000
 
 
@@ -131,14 +136,34 @@ def _issuer(below: list[Site]) -> str:
 
 def _via(below: list[FrameType], issuer: str) -> str | None:
     """The library function that the user called, unless it is the collective itself."""
-    for frame in reversed(below):
-        code = frame.f_code
-        if code.co_name in _DECORATORS:
-            continue
-        name: str = getattr(code, "co_qualname", code.co_name)
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package != "torch":
-            return f"{package}.{name}"
-        plain = code.co_filename.endswith(_C10D) and not ("object" in name or "batch" in name)
-        return None if plain or issuer != "user" else name
-    return None
+    named = [frame for frame in reversed(below) if frame.f_code.co_name not in _DECORATORS]
+    if not named:
+        return None
+    outermost, name = named[0], _name(named[0])
+    if (package := _package(outermost)) != "torch":
+        # One line, such as trainer.fit(...), can hide a whole program: show how far it has come.
+        deepest = [frame for frame in named if _package(frame) == package][-1]
+        deep = sum(_package(frame) == package for frame in named) > _SHALLOW
+        return f"{package}.{name}" + f" > {_name(deepest)}" * deep
+    if issuer != "user":
+        return None
+    if outermost.f_code.co_filename.endswith(_C10D):
+        return name if "object" in name or "batch" in name else None
+    for folder, part in _HIDDEN_PARTS.items():
+        if any(folder in frame.f_code.co_filename for frame in named):
+            return part if _is_indirect(outermost) else name
+    return name
+
+
+def _is_indirect(frame: FrameType) -> bool:
+    """Its name would mean nothing to the user, who called a module, an operator or backward."""
+    name = frame.f_code.co_name
+    return name.startswith("_") or name in ("forward", "backward")
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _name(frame: FrameType) -> str:
+    return getattr(frame.f_code, "co_qualname", frame.f_code.co_name)

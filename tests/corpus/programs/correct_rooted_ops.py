@@ -1,0 +1,12 @@
+"""Ops whose arguments differ between the root and the rest, with roots that move."""
+
+import torch
+import torch.distributed as dist
+from job import rank, world_size
+
+for root in range(world_size):
+    parts = [torch.ones(2) for _ in range(world_size)] if rank == root else None
+    dist.scatter(torch.empty(2), parts, src=root)
+    dist.gather(torch.ones(2), parts, dst=root)
+    dist.reduce(torch.ones(2), root)
+    dist.monitored_barrier()

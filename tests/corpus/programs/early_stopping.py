@@ -1,0 +1,15 @@
+"""collective-mismatch [1]: each rank decides by itself when to stop."""
+
+import torch
+import torch.distributed as dist
+from job import FIXED, batches, ddp, rank
+
+model = ddp()
+for iteration, batch in enumerate(batches(5)):
+    model(batch).sum().backward()  # ranks 0,2,3
+    stop = torch.tensor(int(rank == 1 and iteration == 2))
+    if FIXED:
+        dist.all_reduce(stop)
+    if stop:
+        break
+dist.barrier()  # ranks 1

@@ -1,0 +1,12 @@
+"""collective-mismatch [1]: one all_reduce for each key, and one rank has a key more."""
+
+import torch
+import torch.distributed as dist
+from job import FIXED, rank
+
+metrics = {"loss": torch.ones(1), "accuracy": torch.ones(1)}
+if rank == 1:
+    metrics["box loss"] = torch.ones(1)
+for key in ["loss", "accuracy", "box loss"] if FIXED else metrics:
+    dist.all_reduce(metrics.get(key, torch.zeros(1)))  # ranks 1
+dist.barrier()  # ranks 0,2,3
