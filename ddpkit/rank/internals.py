@@ -2,7 +2,9 @@
 
 import functools
 import sys
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,6 +36,19 @@ def c10d_ops() -> dict[str, Any]:
 def reduce_op_names() -> dict[int | None, str]:
     members = _C._distributed_c10d.ReduceOp.RedOpType.__members__
     return {int(code): name for name, code in members.items()}
+
+
+def reduce_op_code(boxed: Any) -> int | None:
+    try:
+        return int(boxed.op())
+    except AttributeError:
+        pass
+    # Older releases keep it closed, so read it from the torch.distributed function that passed it.
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    reduce_op = getattr(frame and frame.f_locals.get("opts"), "reduceOp", None)
+    return None if reduce_op is None else int(reduce_op.op)
 
 
 def schema(op: Any) -> tuple[list[str], int]:
@@ -73,6 +88,10 @@ def _replace_reducer(model: Any) -> None:
     model.reducer._set_static_graph()
     for hook, state in model._comm_hooks:
         _C._distributed_c10d._register_comm_hook(model.reducer, state, hook)
+
+
+def is_registered(process_group: Any) -> bool:
+    return process_group in distributed_c10d._world.pg_map
 
 
 def forget_groups_created(count: int) -> None:
@@ -122,8 +141,37 @@ def factory_names() -> list[str]:
 def wrap_factory(name: str, wrapper: Callable[..., Any]) -> None:
     """Both compilers know a factory by its identity, so they must be told of the new one."""
     wrap(torch, name, wrapper)
-    torch.compiler.allow_in_graph(getattr(torch, name))
-    torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+    factory = getattr(torch, name)
+    factory.__qualname__ = name  # for pickle
+    torch.compiler.allow_in_graph(factory)
+    torch.jit._builtins._register_builtin(factory, f"aten::{name}")
+
+
+def wrap_tensor_method(name: str, wrapper: Callable[..., Any]) -> None:
+    """Lazy modules know the methods that they allow by identity."""
+    allowed: list[Any] = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
+    was_allowed = getattr(torch.Tensor, name) in allowed
+    wrap(torch.Tensor, name, wrapper)
+    if was_allowed:
+        allowed.append(getattr(torch.Tensor, name))
+
+
+def wrap_query(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wrap a function whose answer torch.compile must take for a constant."""
+    wrap(module, name, wrapper)
+    torch._dynamo.variables.torch.constant_fold_functions[getattr(module, name)] = None  # type: ignore[call-overload]
+
+
+def wrap_single_tensor_collectives(wrapper: Callable[..., Any]) -> None:
+    """The group's methods behind all_gather_into_tensor and reduce_scatter_tensor."""
+    names = {
+        "_allgather_base",
+        "_reduce_scatter_base",
+        "all_gather_single",
+        "reduce_scatter_single",
+    }
+    for name in names & vars(torch.distributed.ProcessGroup).keys():
+        wrap(torch.distributed.ProcessGroup, name, wrapper)
 
 
 wrap_default_device = functools.partial(wrap, torch.utils._device.DeviceContext, "__init__")

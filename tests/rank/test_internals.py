@@ -28,8 +28,16 @@ from ddpkit.rank import internals, ops
         (dist.Reducer, "_set_forward_pass_work_handle"),
         (dist.Work, "_source_rank"),
         (distributed_c10d._world, "group_count"),
+        (distributed_c10d._world, "pg_map"),
         (torch.autograd.Variable._execution_engine, "queue_callback"),
         (torch._dynamo.trace_rules, "add"),
+        (DistributedDataParallel, "_passing_sync_batchnorm_handle"),
+        (torch._C, "_dispatch_has_kernel_for_dispatch_key"),
+        (torch._dynamo.variables.torch, "constant_fold_functions"),
+        (torch.jit._builtins, "_register_builtin"),
+        (torch.nn.parameter.UninitializedTensorMixin, "_allowed_methods"),
+        (torch.utils._device, "_device_constructors"),
+        (torch.utils._device, "DeviceContext"),
     ],
 )
 def test_the_name_exists(owner, name):
@@ -57,6 +65,10 @@ def test_wrapped_functions_keep_their_parameters(function, parameters):
 )
 def test_ddp_still_has_the_flags_that_cancel_resets(flag):
     assert f"self.{flag} = " in inspect.getsource(DistributedDataParallel)
+
+
+def test_sync_batch_norm_still_asks_for_the_name_of_the_custom_device():
+    assert "_get_privateuse1_backend_name" in torch.nn.SyncBatchNorm.forward.__code__.co_names
 
 
 def test_every_op_that_ddpkit_names_is_in_the_dispatcher():

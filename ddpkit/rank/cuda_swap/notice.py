@@ -1,0 +1,27 @@
+"""Telling the user of the swap, once for the whole world."""
+
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import sys
+from pathlib import Path
+
+from ddpkit.rank import frames
+from ddpkit.trace import user_site
+
+
+@functools.cache
+def say_once() -> None:
+    """The first rank to create the file speaks for all."""
+    with contextlib.suppress(OSError):
+        Path(multiprocessing.util.get_temp_dir(), "swapped").touch(exist_ok=False)
+        site = user_site(frames.stack(sys._getframe()))
+        since = f" (first at {os.path.basename(site.file)}:{site.line})" if site else ""
+        print(
+            f"ddpkit: swapped NCCL for gloo and CUDA for the CPU{since}. "
+            "Turn that off with --no-cpu-swap, or cpu_swap=False.",
+            file=sys.stderr,
+        )
+
+
