@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from ddpkit.control.clock import Clock
-from ddpkit.trace import Collective, Site
+from ddpkit.trace import Collective, Site, Span
 from ddpkit.wire import journal
 from ddpkit.wire.journal import Header, Slot
 from ddpkit.wire.messages import Standing
@@ -29,6 +29,7 @@ class History:
         self.groups: dict[str, tuple[int, ...]] = {}
         self.files: set[str] = set()  # those that hold a call's site
         self.pinned: dict[int, Collective] = {}  # evidence, kept however old it grows
+        self.cancelled_waits: deque[Span] = deque(maxlen=KEPT)
         self._reader = reader
         self._time = time
         self._patience = patience
@@ -96,6 +97,10 @@ class History:
         if slot.state == journal.CANCELLED:
             if slot.seq:
                 self.last_seq[group] = min(self.last_seq.get(group, slot.seq), slot.seq - 1)
+            if slot.blocked_at:
+                start, end = self._time.at(slot.blocked_at), self._time.at(slot.finished_at)
+                wait = Span(kind="cancelled", start=start, end=end, label=fields["op"])
+                self.cancelled_waits.append(wait)
             return
         if slot.seq > self.last_seq.get(group, 0):
             self.last_seq[group] = slot.seq

@@ -111,9 +111,9 @@ class Failure:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Span:
-    """A stretch of one rank's time. Waits are not spans: each Collective holds its own."""
+    """A stretch of one rank's time. A wait is held by its Collective, unless that was cancelled."""
 
-    kind: Literal["cell", "paused", "delayed", "sleep", "fault"]
+    kind: Literal["cell", "paused", "delayed", "sleep", "fault", "cancelled"]
     start: float
     end: float
     site: Site | None = None
@@ -135,6 +135,7 @@ class RankSnapshot:
 
     awaiting: tuple[int, ...] = ()  # ids of its calls; it moves on when any one finishes
     may_wake: bool = False  # a deadline or another thread may end the wait
+    inferred: bool = False  # it has unfinished calls and stands still, but may only be asleep
     upcoming: Collective | None = None  # the call that it is paused or delayed before
     wakes_in: float | None = None  # what is left of a delay or of ddpkit.sleep
 
