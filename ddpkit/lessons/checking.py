@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ddpkit.control.world import World
 from ddpkit.diagnosis import Report
-from ddpkit.errors import UsageError
+from ddpkit.errors import StateError, UsageError
 from ddpkit.lessons import pitfalls, reports
 from ddpkit.lessons.exercise import Exercise, NotYet, Tally, Trial
 from ddpkit.lessons.feedback import Feedback
@@ -29,13 +29,14 @@ def check(world: World, exercise: str) -> Feedback:
     if world.world_size != wanted.world_size:
         raise UsageError(
             f"This exercise needs {wanted.world_size} ranks, and the world has {world.world_size}. "
-            "Run the lesson's first cell again."
+            "Rerun the lesson from its spawn cell."
         )
 
     achieved, warnings = [], None
     for trial in wanted.trials:
-        trace, report, tallies = _attempt(world, wanted, trial)
+        trace, report = _attempt(world, wanted, trial)
         try:
+            tallies = _collect(world)
             achieved.append(f"{trial.source}: {_judge(wanted, trial, trace, report, tallies)}")
         except NotYet as shortfall:
             reason, *details = shortfall.args
@@ -50,31 +51,32 @@ def check(world: World, exercise: str) -> Feedback:
     return Feedback(passed=True, headline="Passed.", lines=achieved, report=warnings)
 
 
-def _attempt(world: World, exercise: Exercise, trial: Trial) -> tuple[Trace, Report, list[Tally]]:
+def _attempt(world: World, exercise: Exercise, trial: Trial) -> tuple[Trace, Report]:
     world.cancel()
-    world.run(f"from ddpkit.lessons.probe import Probe as _P; _probe = _P({exercise.watched!r})")
+    world.run(f"from ddpkit.lessons import probe as _probe; _probe.attach({exercise.watched!r})")
+    run_quietly(world, f"{trial.source};")
+    return world.snapshot(), world.diagnose()
+
+
+def _collect(world: World) -> list[Tally]:
     try:
-        run_quietly(world, f"{trial.source};")
-        trace, report = world.snapshot(), world.diagnose()
-    finally:
         world.cancel()
-        tallies = [world.eval("_probe.detach()", rank) for rank in range(world.world_size)]
-    return trace, report, tallies
+    except StateError as error:
+        raise NotYet(
+            "the ranks cannot go on. Rerun the lesson from its spawn cell.", str(error)
+        ) from None
+    return [world.eval("_probe.detach()", rank) for rank in range(world.world_size)]
 
 
 def _judge(
     exercise: Exercise, trial: Trial, trace: Trace, report: Report, tallies: list[Tally]
 ) -> str:
-    if trial.may_raise and (raised := _raised_only(trial.may_raise, trace)):
-        return f"{name_ranks(raised)} raised {trial.may_raise}, so torchrun would end the job."
+    errors = {rank.rank: rank.failure.summary for rank in trace.ranks if rank.failure}
+    if errors and all(error.startswith(trial.may_raise) for error in errors.values()):
+        return f"{name_ranks(errors)} would end the job with {errors[min(errors)]}"
     _require_clean_end(exercise, trace, report)
     trained = _require_training(exercise, trial, tallies)
     return f"{trained} {trial.goal(tallies)}" if trial.goal else trained
-
-
-def _raised_only(error: str, trace: Trace) -> list[int]:
-    errors = {r.rank: r.failure.summary.partition(":")[0] for r in trace.ranks if r.failure}
-    return list(errors) if set(errors.values()) == {error} else []
 
 
 def _require_clean_end(exercise: Exercise, trace: Trace, report: Report) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class NotYet(Exception):
-    """The attempt falls short. The message says how, in the learner's terms."""
+    """The attempt falls short. The arguments are the reason, then any lines of detail."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Trial:
     source: str  # it calls the functions that the notebook defines
     steps: int  # the fewest optimizer steps that count as training
     goal: Goal | None = None
-    may_raise: str | None = None  # an error that is allowed to end the job
+    may_raise: tuple[str, ...] = ()  # the errors that are allowed to end the job
 
 
 @dataclass(frozen=True, kw_only=True)

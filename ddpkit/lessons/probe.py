@@ -17,8 +17,20 @@ from torch.optim.optimizer import (
 
 from ddpkit.lessons.exercise import Call, Tally
 
+_attached: list["_Probe"] = []
 
-class Probe:
+
+def attach(watched: Iterable[str]) -> None:
+    if _attached:
+        detach()  # an Interrupt cut the last check short
+    _attached.append(_Probe(watched))
+
+
+def detach() -> Tally:
+    return _attached.pop().close()
+
+
+class _Probe:
     """Counts every optimizer's steps, and records the calls of the `watched` functions."""
 
     def __init__(self, watched: Iterable[str]) -> None:
@@ -31,10 +43,10 @@ class Probe:
         self._undo.enter_context(register_optimizer_step_post_hook(self._count_step))
         namespace = vars(sys.modules["__main__"])
         for name in self._calls.keys() & namespace.keys():
-            self._undo.callback(namespace.update, {name: namespace[name]})
-            namespace[name] = _recording(namespace[name], self._calls[name])
+            namespace[name] = recording = _recording(namespace[name], self._calls[name])
+            self._undo.callback(_restore, namespace, name, recording)
 
-    def detach(self) -> Tally:
+    def close(self) -> Tally:
         self._undo.close()
         return Tally(
             steps=self._steps,
@@ -68,6 +80,11 @@ def _recording(function: Callable[..., Any], calls: list[Call]) -> Callable[...,
         return result
 
     return record
+
+
+def _restore(namespace: dict[str, Any], name: str, recording: Any) -> None:
+    if name in namespace and namespace[name] is recording:  # unless it was redefined since
+        namespace[name] = recording.__wrapped__
 
 
 def _plain(value: object) -> Any:

@@ -9,6 +9,7 @@ from ddpkit.words import count, ranges
 _EPOCHS, _SPLITS = 2, 9
 _IMAGES, _FEWEST_IMAGES = 100, 20
 _SAVES, _BACKBONE = (5, 10), 32
+_GIVING_UP = ("OutOfMemoryError", "RuntimeError", "SystemExit")
 
 
 def _evaluated(tallies: list[Tally]) -> str:
@@ -101,8 +102,8 @@ EXERCISES = {
     "caught-error": Exercise(
         trials=[
             Trial("train(load(crowded_at={}))", steps=4),
-            Trial("train(load(crowded_at={3: 2}))", steps=3, may_raise="OutOfMemoryError"),
-            Trial("train(load(crowded_at={0: 1}))", steps=3, may_raise="OutOfMemoryError"),
+            Trial("train(load(crowded_at={3: 2}))", steps=3, may_raise=_GIVING_UP),
+            Trial("train(load(crowded_at={0: 1}))", steps=3, may_raise=_GIVING_UP),
         ],
         remarks={
             ("collective-mismatch", "all_reduce"): "One rank has left the iteration alone, while "

@@ -36,7 +36,7 @@ class Learner:
         self.program = "\n".join(
             rank_code(source) for id, source in self.cells.items() if id.startswith("program")
         )
-        self.solutions = fenced(self.cells[f"{exercise}-solutions"], "python")
+        self.solutions = list(map(rank_code, fenced(self.cells[f"{exercise}-solutions"], "python")))
 
     def cell(self, role):
         return rank_code(self.cells[f"{self.exercise}-{role}"])
@@ -160,6 +160,24 @@ def test_dodging_the_task_fails(exercise, code, reason):
         assert feedback.passed is False
         assert reason in repr(feedback)
         assert set(states(learner.world)) == {"idle"}
+
+
+@pytest.mark.parametrize(
+    ("handler", "passes", "words"),
+    [
+        ("raise SystemExit(1)", True, "SystemExit"),
+        ("raise RuntimeError('too crowded')", True, "too crowded"),
+        ("pass", False, "UnboundLocalError"),
+        ("import os; os._exit(1)", False, "Rank 3 cannot be unwound"),
+    ],
+)
+def test_ways_to_end_the_job(handler, passes, words):
+    learner = start("caught-error")
+    with learner.world:
+        feedback = learner.attempt(learner.cell("starter").replace("ddpkit.sleep(86_400)", handler))
+
+        assert feedback.passed is passes
+        assert words in repr(feedback)
 
 
 def test_an_endless_loop_is_stopped(monkeypatch):
