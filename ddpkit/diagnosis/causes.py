@@ -114,11 +114,11 @@ class _Scene:
             return None
         return Cause(
             [
-                f"{name_ranks(absent)} did not sync gradients: no backward, no_sync, or parameters "
-                "that got no gradient."
+                f"{name_ranks(absent)} either made a call that the others do not, or did not sync "
+                "gradients: no backward, no_sync, or parameters that got no gradient."
             ],
-            "run backward on every rank. If some parameters go unused, pass "
-            f"find_unused_parameters=True. {lessons.OUT_OF_STEP}",
+            "make the same calls, backward included, on every rank. If some parameters go unused, "
+            f"pass find_unused_parameters=True. {lessons.PAIRING}",
         )
 
     def _issued_by(self, *issuers: str) -> list[Collective]:

@@ -1,5 +1,7 @@
 """Ranks that wait for a call that will never come: its rank has ended, or waits for them."""
 
+from collections.abc import Iterable
+
 from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.causes import Cause, parting
 from ddpkit.diagnosis.mismatch import CREATE_ALIKE
@@ -25,11 +27,11 @@ from ddpkit.words import name_ranks
 BUFFERED_OPS = {"broadcast", "reduce", "gather", "scatter", "new_group"}
 
 
-def find_missing(waits: Waits, patient: bool) -> list[Finding]:
+def find_missing(waits: Waits, patient: bool, overdue: Iterable[Collective] = ()) -> list[Finding]:
+    """`overdue` calls have timed out, so they count even if their ranks do not wait for them."""
+    calls = [*map(waits.call_of, waits.stuck), *(c for c in overdue if c.rank not in waits.stuck)]
     by_cause: dict[tuple[str, frozenset[int]], list[Collective]] = {}
-    for side in split(
-        map(waits.call_of, waits.stuck), lambda c: (position(c), waits.ranks[c.rank].cell)
-    ):
+    for side in split(calls, lambda call: (position(call), waits.ranks[call.rank].cell)):
         need, cell = waits.need(side[0]), waits.ranks[side[0].rank].cell
         ended = frozenset(rank for rank in need.absent if waits.has_ended(rank, cell))
         if ended and not need.mismatched and (ended == need.absent or not need.any_one):
@@ -131,7 +133,12 @@ def _cycle(waits: Waits, cycle: set[int], patient: bool) -> Finding:
     buffered = sorted({call.op for call in calls} & BUFFERED_OPS)
     unsure = any(waits.ranks[rank].may_wake or waits.ranks[rank].inferred for rank in cycle)
     likely = []
-    if buffered:
+    if "new_group" in buffered:
+        likely.append(
+            "torch may let the members go on without the rest. The ranks then number their later "
+            "groups differently, and hang in those."
+        )
+    elif buffered:
         likely.append(
             f"the program relies on buffering: a back end may let {' or '.join(buffered)} finish "
             "on some ranks before the rest arrive, but none promises it."

@@ -44,7 +44,7 @@ def _hazards(calls: list[Collective]) -> Iterator[tuple[str, str, str]]:
         )
     if any(call.issuer == "Join" for call in calls):
         return  # it stands in for other ranks' calls by design
-    if not first.point_to_point and any(call.site != first.site for call in calls):
+    if not first.point_to_point and len({call.site for call in calls} - {None}) > 1:
         yield (
             "different-lines",
             f"{first.op} paired up from different lines",

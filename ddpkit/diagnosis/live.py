@@ -1,6 +1,7 @@
 """The diagnosis of a world whose every rank is known."""
 
 from ddpkit.diagnosis.deadlock import find_cycles, find_missing
+from ddpkit.diagnosis.drift import with_drift
 from ddpkit.diagnosis.failure import find_failures
 from ddpkit.diagnosis.hazards import find_warnings
 from ddpkit.diagnosis.mismatch import find_mismatches
@@ -20,7 +21,7 @@ def diagnose_live(trace: Trace, patient: bool = False) -> Report:
     findings = find(waits, patient)
     return Report(
         world_size=trace.world_size,
-        findings=findings,
+        findings=[with_drift(waits, finding) for finding in findings],
         warnings=find_warnings(waits),
         timeouts=[timeout for timeout in trace.timeouts if timeout.group != STARTUP],
         notes=[] if findings else who_waits(waits),
@@ -42,7 +43,7 @@ def find(waits: Waits, patient: bool = False) -> list[Finding]:
         doomed = overdue.rank in then.stuck or any(then.is_gone(rank, cell) for rank in absent)
         if doomed or then.need(overdue).mismatched:
             if not mismatches and not deadlocks:
-                deadlocks = _deadlocks(then, [], patient)
+                deadlocks = _deadlocks(then, [], patient) or find_missing(then, patient, expiry.overdue)
         elif finding := find_slow(then, expiry):
             slow.setdefault(tuple((*mark.ranks, mark.site) for mark in finding.sites), finding)
 

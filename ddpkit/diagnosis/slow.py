@@ -36,11 +36,17 @@ def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
         f"{matched_before(first)}{name_ranks(ranks_of(calls))} waited {waited}.",
         *queued_behind(waits, calls),
     ]
-    if not any(rank.unresponsive for rank in slow):
+    # A blocking call on a rank that runs belongs to another of its threads.
+    in_thread = any(
+        call.blocking and not waits.need(call).met for rank in slow for call in rank.queue
+    )
+    if in_thread:
+        seen.append(f"{name_ranks(culprits)} also had a call of its own unfinished.")
+    elif not any(rank.unresponsive for rank in slow):
         seen.append(f"{name_ranks(culprits, 'was', 'were')} not blocked on any other rank.")
     return Finding(
         kind="slow-rank",
-        certainty="proven",
+        certainty="likely" if in_thread else "proven",
         headline=(
             f"{name_ranks(culprits, 'was', 'were')} {activity} when the "
             f"{duration(first.timeout or 0)} timeout expired for {name_ranks(ranks_of(calls))} in "

@@ -26,9 +26,17 @@ class Waits(Pairing):
 
     def is_blocked(self, rank: int) -> bool:
         """It moves only if another rank does."""
-        if rank not in self.awaited or (self.ranks[rank].may_wake and not self.at_timeout):
+        if not (calls := self.awaited.get(rank)):
             return False
-        return not any(self.need(call).met for call in self.awaited[rank])
+        if self.ranks[rank].may_wake and not self.at_timeout:
+            return all(map(self._is_past_saving, calls))
+        return not any(self.need(call).met for call in calls)
+
+    def _is_past_saving(self, call: Collective) -> bool:
+        """The wait has no deadline, and no other thread can bring back a rank that has left."""
+        endless = (call.blocking and call.op != "monitored_barrier") or call.iteration
+        need = self.need(call)
+        return bool(endless) and not need.any_one and any(map(self.has_left, need.absent))
 
     def is_moving(self, rank: int) -> bool:
         """It will go on with no help from the user or from another rank."""

@@ -24,7 +24,7 @@ _HIDDEN_PARTS = {
     os.path.join("distributed", "fsdp", ""): "FSDP",
     os.path.join("distributed", "tensor", ""): "DTensor",
 }
-_SHALLOW = 8  # frames of a framework
+_SHALLOW = 6  # frames of a framework; within these, its outermost says enough
 _MOST_CACHED = 10_000
 
 
@@ -142,9 +142,9 @@ def _via(below: list[FrameType], issuer: str) -> str | None:
     outermost, name = named[0], _name(named[0])
     if (package := _package(outermost)) != "torch":
         # One line, such as trainer.fit(...), can hide a whole program: show how far it has come.
-        deepest = [frame for frame in named if _package(frame) == package][-1]
-        deep = sum(_package(frame) == package for frame in named) > _SHALLOW
-        return f"{package}.{name}" + f" > {_name(deepest)}" * deep
+        path = [_name(frame) for frame in named if _package(frame) == package]
+        public = [step for step in path[_SHALLOW:] if step[0].isupper() and "._" not in step]
+        return " > ".join([f"{package}.{name}", *public[-1:]])
     if issuer != "user":
         return None
     if outermost.f_code.co_filename.endswith(_C10D):

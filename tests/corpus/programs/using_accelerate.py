@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader
 
-accelerator = Accelerator(cpu=True)
+accelerator = Accelerator()
 model = nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 loader = DataLoader(torch.randn(12, 4), batch_size=2, shuffle=True)

@@ -24,6 +24,6 @@ class Model(lightning.LightningModule):
 
 
 trainer = lightning.Trainer(
-    devices=3, strategy="ddp", max_epochs=2, logger=False, enable_checkpointing=False
+    accelerator="gpu", devices=8, max_epochs=2, logger=False, enable_checkpointing=False
 )
 trainer.fit(Model(), DataLoader(torch.randn(12, 4), batch_size=2))  # ranks 1,2
