@@ -8,6 +8,7 @@ from ddpkit.control.scripts import Path, find_script, script_settings
 from ddpkit.control.settings import Settings
 from ddpkit.control.world import World
 from ddpkit.wire.messages import Script
+from ddpkit.words import duration
 
 
 def launch(
@@ -57,6 +58,14 @@ class _LaunchedWorld(World):
         super().__init__(settings)
         self._script = script
         self._starts_paused = paused
+
+    def _summary(self) -> str:
+        summary = super()._summary()
+        if self._settings.overrides_timeouts:
+            return summary
+        return summary.replace(
+            f"timeout {duration(self._settings.timeout)}", "the script's timeouts"
+        )
 
     def restart(self) -> None:
         """Run the script again on fresh ranks, as it now is on disk."""

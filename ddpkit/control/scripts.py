@@ -3,19 +3,26 @@
 import importlib.machinery
 import importlib.util
 import os
+import re
 import tokenize
 from collections.abc import Sequence
 from dataclasses import replace
 from types import CodeType
 
+from ddpkit.control import arguments
 from ddpkit.control.code import check_syntax
 from ddpkit.control.settings import Settings, choose
 from ddpkit.errors import UsageError
+from ddpkit.trace.faults import Fault
 from ddpkit.wire.messages import Script
 
 Path = str | os.PathLike[str]
 
-_SPAWNED_TIMEOUT = 600  # for a group that the script gives no timeout, and torch neither
+_FALLBACK_TIMEOUT = 600  # for a group that reaches torch with no timeout at all
+_DELAY = re.compile(
+    r"(?P<rank>\d+):(?P<file>.+):(?P<line>\d+)"
+    r":(?P<seconds>(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)(?P<every>:every)?"
+)
 
 
 def find_script(
@@ -45,7 +52,26 @@ def read_source(file: str) -> str:
         raise UsageError(f"{file} is not Python source text.") from None
 
 
-def require_code_at(file: str, line: int) -> None:
+def parse_delay(text: str, nproc: int, script: Script) -> Fault:
+    """The value of `--delay`."""
+    if not (match := _DELAY.fullmatch(text)):
+        raise UsageError(f"--delay is RANK:FILE:LINE:SECONDS, as in 0:train.py:41:900, not {text}")
+    file, line = match["file"], int(match["line"])
+    candidates = (os.path.join(folder, file) for folder in (os.path.dirname(script.file), ""))
+    if path := next(filter(os.path.isfile, candidates), None):
+        _require_code_at(path, line)
+        file = os.path.abspath(path) if os.pardir in file else file
+    return Fault(
+        id=0,
+        kind="delay",
+        rank=arguments.one_rank(int(match["rank"]), nproc),
+        place=arguments.place(None, None, None, f"{file}:{line}"),
+        seconds=arguments.seconds(float(match["seconds"]), "A delay"),
+        every=bool(match["every"]),
+    )
+
+
+def _require_code_at(file: str, line: int) -> None:
     """A delay at a blank line or a comment would never happen."""
     check_syntax(source := read_source(file), file)
     blocks = [compile(source, file, "exec", dont_inherit=True)]
@@ -59,7 +85,7 @@ def script_settings(
     nproc: int, backend: str = "auto", timeout: float | None = None, fast_forward: bool = False
 ) -> Settings:
     """Without a `timeout`, the script's own apply."""
-    seconds = _SPAWNED_TIMEOUT if timeout is None else timeout
+    seconds = _FALLBACK_TIMEOUT if timeout is None else timeout
     settings = choose(nproc, backend, "auto", seconds, fast_forward)
     return replace(settings, join=False, overrides_timeouts=timeout is not None)
 

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -42,13 +41,16 @@ def reduce_op_code(boxed: Any) -> int | None:
     try:
         return int(boxed.op())
     except AttributeError:
-        pass
-    # Older releases keep it closed, so read it from the torch.distributed function that passed it.
+        reduce_op = getattr(callers_variable("opts"), "reduceOp", None)
+        return None if reduce_op is None else int(reduce_op.op)
+
+
+def callers_variable(name: str) -> Any:
+    """From the torch.distributed function that made this call: older ops do not show it all."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    reduce_op = getattr(frame and frame.f_locals.get("opts"), "reduceOp", None)
-    return None if reduce_op is None else int(reduce_op.op)
+    return frame.f_locals.get(name) if frame and frame.f_globals is vars(distributed_c10d) else None
 
 
 def schema(op: Any) -> tuple[list[str], int]:
@@ -159,7 +161,8 @@ def wrap_tensor_method(name: str, wrapper: Callable[..., Any]) -> None:
 def wrap_query(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Wrap a function whose answer torch.compile must take for a constant."""
     wrap(module, name, wrapper)
-    torch._dynamo.variables.torch.constant_fold_functions[getattr(module, name)] = None  # type: ignore[call-overload]
+    torch.compiler.allow_in_graph(getattr(module, name))
+    torch._dynamo.variables.torch.constant_fold_functions[getattr(module, name)] = None
 
 
 def wrap_single_tensor_collectives(wrapper: Callable[..., Any]) -> None:
@@ -176,6 +179,7 @@ def wrap_single_tensor_collectives(wrapper: Callable[..., Any]) -> None:
 
 wrap_default_device = functools.partial(wrap, torch.utils._device.DeviceContext, "__init__")
 wrap_ddp_forward_end = functools.partial(wrap, DistributedDataParallel, "_post_forward")
+wrap_ddp_setup = functools.partial(wrap, DistributedDataParallel, "_ddp_init_helper")
 wrap_join_handle = functools.partial(
     wrap, _C._distributed_c10d.Reducer, "_set_forward_pass_work_handle"
 )

@@ -6,6 +6,7 @@ import gc
 import importlib.machinery
 import importlib.util
 import io
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -32,6 +33,7 @@ def run_script(script: Script, namespace: dict[str, Any]) -> Site:
     spec: Any = script.module and frames.enter_user_code(
         partial(importlib.util.find_spec, script.module)  # this imports its packages
     )
+    for_cells = dict(namespace)  # rank, torch and so on, which a script must define for itself
     namespace.clear()
     namespace.update(__name__="__main__", __file__=script.file, __loader__=loader, __cached__=None)
     namespace.update(__spec__=spec, __package__=spec and spec.parent, __doc__=None)
@@ -46,6 +48,7 @@ def run_script(script: Script, namespace: dict[str, Any]) -> Site:
         _finish()
     finally:
         _flush_files()
+        namespace.update(for_cells | namespace)
     return Site(script.file, max(line or 1 for *_, line in code.co_lines()), "<module>")
 
 
@@ -53,6 +56,7 @@ def _finish() -> None:
     """What Python does at exit. The process stays, so that its variables can be read."""
     frames.enter_user_code(_join_threads)
     frames.enter_user_code(atexit._run_exitfuncs)
+    frames.enter_user_code(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
 
 
 def _join_threads() -> None:

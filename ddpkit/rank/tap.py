@@ -7,6 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -108,6 +109,8 @@ class Tap:
         valid = len(set(members)) == len(members) and set(members) <= set(everyone.members)
         if valid and dist.is_initialized() and not bound.arguments.get("use_local_synchronization"):
             fields = {"op": "new_group", "members": members, "blocking": self._rank in members}
+            if isinstance(timeout := bound.arguments["timeout"], timedelta) and timeout != NEVER:
+                fields["timeout"] = timeout.total_seconds()
             description = self._reader.describe(everyone, self._reader.origins.current(), fields)
             call = Call(description, lambda _: None, blocking=False)
             if self._gate.admit(call):

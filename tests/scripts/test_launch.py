@@ -104,6 +104,15 @@ def test_the_timeouts_of_the_script_are_the_clock(script, launch, setup, options
     assert [timeout.timeout_ms for timeout in report.timeouts] == [seconds * 1000]
 
 
+def test_creating_a_group_may_take_as_long_as_its_timeout(script, launch):
+    name = script("""
+        dist.init_process_group("gloo")
+        ddpkit.sleep(1000 * rank)
+        dist.new_group()
+    """)
+    assert_clean(launch(name, fast_forward=True))
+
+
 def test_destroying_the_group_proves_a_call_missing_while_the_script_goes_on(script, launch):
     name = script("""
         dist.init_process_group("gloo")
@@ -148,3 +157,15 @@ def test_bad_input_is_refused_before_any_rank_starts(script, name, options, mess
     script("def (", "broken.py")
     with pytest.raises(ddpkit.UsageError, match=message):
         ddpkit.launch(name, **options)
+
+
+def test_a_child_process_gets_to_finish_as_at_any_exit(script, launch):
+    name = script("""
+        import multiprocessing, time
+        def save():
+            time.sleep(0.3)
+            torch.save(1, "model")
+        multiprocessing.get_context("fork").Process(target=save).start()
+    """)
+    assert_clean(launch(name, 1))
+    assert Path("model").exists()

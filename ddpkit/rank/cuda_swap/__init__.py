@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpkit.rank import internals
 from ddpkit.rank.cuda_swap.devices import swap_devices
+from ddpkit.rank.cuda_swap.frameworks import swap_frameworks
 from ddpkit.rank.cuda_swap.notice import say_once
 
 _CPU = torch.device("cpu")
@@ -29,6 +30,7 @@ def swap_cuda_for_cpu() -> None:
     _swap_tensors()
     _swap_groups()
     swap_devices()
+    swap_frameworks()
 
 
 def _swap_tensors() -> None:
@@ -125,5 +127,3 @@ def _mesh(
         device_type = "cpu"
         say_once()
     original(mesh, device_type, *args, **kwargs)
-
-

@@ -31,8 +31,6 @@ def swap_devices() -> None:
             "is_bf16_supported": True,
             "current_stream": _Stream(),
             "stream": contextlib.nullcontext(),
-            "get_rng_state": torch.get_rng_state(),
-            "set_rng_state": None,
         },
         torch.cuda.nvtx: dict.fromkeys(["range_push", "range_pop", "mark"]),
         torch.accelerator: {
@@ -47,7 +45,10 @@ def swap_devices() -> None:
             internals.wrap_query(module, name, partial(_answered, by_name[name]))
     for module in torch.cuda, torch.accelerator:
         internals.wrap_query(module, "is_available", _available)
+    # A library that was handed a CUDA device may use these too.
     vars(torch.cuda).update(Event=_Event, Stream=_Stream)
+    internals.wrap(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state())
+    internals.wrap(torch.cuda, "set_rng_state", lambda *_, **__: None)
     internals.wrap(dist, "is_nccl_available", _available)
     internals.wrap(torch.cuda.device, "__init__", lambda init, context, _: init(context, -1))
 
@@ -122,5 +123,3 @@ def _caller() -> FrameType:
     while frames.is_own(frame.f_code.co_filename) and frame.f_back:
         frame = frame.f_back
     return frame
-
-

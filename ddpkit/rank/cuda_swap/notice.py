@@ -23,5 +23,3 @@ def say_once() -> None:
             "Turn that off with --no-cpu-swap, or cpu_swap=False.",
             file=sys.stderr,
         )
-
-
