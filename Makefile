@@ -18,6 +18,22 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: $(VENV)/.installed
+	$(INSTALL) '.[bench]'
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/explain.py
+
+notebooks: $(VENV)/.installed-dev
+	$(BIN)/python tools/refresh_notebooks.py
+
+# The core tests on the oldest torch that ddpkit supports, and on the newest. Each takes gigabytes.
+test-torch:
+	for torch in 'torch==2.6.*' torch; do \
+		$(PYTHON) -m venv --clear .venv-torch && \
+		.venv-torch/bin/pip install --quiet "$$torch" --editable . psutil pytest pytest-timeout && \
+		.venv-torch/bin/pytest tests/rank tests/world tests/record || exit 1; \
+	done
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and \
 		"ddpkit needs Python 3.10 or newer. Name one, as in: make lab PYTHON=python3.12")'

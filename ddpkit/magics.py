@@ -7,16 +7,18 @@ from typing import Any, NoReturn
 from ddpkit import notebook
 from ddpkit.errors import StateError, UsageError
 
+_USAGE = "%%ranks [--paused] [--world NAME] [--no-wait] [--allow-errors] [0,2-3]"
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. {' '.join(self.format_usage().split()).capitalize()}")
+        raise UsageError(f"{message}. Usage: {_USAGE}")
 
 
-_parser = _Parser(prog="%%%%ranks", add_help=False)
-_parser.add_argument("ranks", nargs="*", metavar="0,2-3")
+_parser = _Parser(add_help=False)
+_parser.add_argument("ranks", nargs="*")
 _parser.add_argument("--paused", action="store_true")
-_parser.add_argument("--world", metavar="NAME")
+_parser.add_argument("--world")
 _parser.add_argument("--no-wait", action="store_true")
 _parser.add_argument("--allow-errors", action="store_true")
 
@@ -34,7 +36,11 @@ def ranks(line: str, cell: str) -> None:
     from ddpkit.control.world import World
     from ddpkit.views.status import stand
 
-    options = _parser.parse_args(shlex.split(line, comments=True))
+    try:
+        words = shlex.split(line, comments=True)
+    except ValueError as error:
+        _parser.error(str(error))
+    options = _parser.parse_args(words)
     world = notebook.shell().user_ns.get(options.world) if options.world else registry.newest()
     if options.world and not isinstance(world, World):
         raise UsageError(

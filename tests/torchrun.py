@@ -8,10 +8,12 @@ COMMAND = [sys.executable, __file__]
 
 
 def loopback_store(host, port, world_size, is_master, timeout, **options):
+    import torch
     from torch.distributed import TCPStore
 
     if is_master:
         options["master_listen_fd"] = socket.create_server((host, port)).detach()
+        options["use_libuv"] = torch.__version__ >= "2.7"  # before, it took no socket
     return TCPStore(host, port, world_size, is_master, timeout, **options)
 
 

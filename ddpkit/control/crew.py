@@ -11,6 +11,7 @@ import tokenize
 from collections.abc import Iterable
 
 from ddpkit.control import forkserver
+from ddpkit.control.audit import Audit
 from ddpkit.control.clock import Clock
 from ddpkit.control.history import History
 from ddpkit.control.hub import Hub
@@ -62,6 +63,9 @@ class Crew:
             Link(rank, History(reader, self.time, self.patience, settings.timeout_of), self.time)
             for rank, reader in enumerate(self.hub.journals)
         ]
+        self.audit = Audit()
+        for link in self.links if settings.mode == "observe" else ():
+            link.history.on_finished = self.audit.add
         self.hub.start()
 
     def send(self, ranks: Iterable[int], command: m.Command) -> None:

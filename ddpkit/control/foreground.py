@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import sys
 import time
 from dataclasses import replace
@@ -11,7 +12,7 @@ from ddpkit.control.console import Console
 from ddpkit.control.session import Session
 from ddpkit.diagnosis.live import who_waits
 from ddpkit.diagnosis.waits import Waits
-from ddpkit.errors import RankError
+from ddpkit.errors import Interrupted, RankError
 from ddpkit.trace import Trace
 from ddpkit.views.status import stand
 from ddpkit.words import name_ranks
@@ -39,12 +40,10 @@ class Foreground:
                 notebook.turn_loop()
         except KeyboardInterrupt:
             self._console.show(final=True)
-            print(
-                "Interrupted. The ranks go on: world.wait() waits again, world.snapshot() shows "
-                "them, and world.cancel() unwinds them.",
-                file=sys.stderr,
-            )
-            raise
+            raise Interrupted(
+                "The ranks go on: world.wait() waits again, world.snapshot() shows them, and "
+                "world.cancel() unwinds them."
+            ) from None
 
     async def settle_async(self) -> None:
         while True:
@@ -62,6 +61,7 @@ class Foreground:
     def conclude(self, raise_errors: bool = False) -> Trace:
         """Show the last output, the errors, and any verdict that the user has not seen."""
         tracebacks = self.finish_output()
+        tracebacks += _hint_at_push(self._session) if tracebacks else ""
         if tracebacks and not raise_errors:
             print(tracebacks, file=sys.stderr, flush=True)
         trace = self._session.trace()
@@ -94,6 +94,20 @@ class Foreground:
         elif new:
             notebook.show(replace(report, findings=new, warnings=[]))
         return next((f.headline for f in new if f.kind == "rank-failed" and dead), "")
+
+
+def _hint_at_push(session: Session) -> str:
+    """The first mistake that everyone makes: plain cells run in the kernel, not on the ranks."""
+    shell = notebook.shell()
+    for link in session.crew.links if shell else ():
+        failure = link.ended and link.ended.failure
+        name = failure and re.match(r"NameError: name '(\w+)'", failure.summary)
+        if name and name[1] in shell.user_ns:
+            return (
+                f"\n{name[1]} exists only in the kernel. Define it in a %%ranks cell, or send it "
+                f"with world.push({name[1]}={name[1]})."
+            )
+    return ""
 
 
 def _say_who_is_awaited(trace: Trace) -> None:

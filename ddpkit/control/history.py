@@ -2,18 +2,33 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 from ddpkit.control.clock import Clock
-from ddpkit.trace import Collective, Site, Span
+from ddpkit.trace import Collective, Span
 from ddpkit.wire import journal
 from ddpkit.wire.journal import Header, Slot
 from ddpkit.wire.messages import Standing
 
 KEPT = 2000  # finished calls a rank, as in torch's Flight Recorder
 
-_Fields = dict[str, Any]
+
+class Note(NamedTuple):
+    """What many calls have in common, and a record that holds only that."""
+
+    fields: dict[str, Any]
+    template: Collective
+
+
+@dataclass(slots=True)
+class Entry:
+    """Most calls are never looked at, so the record is made only when one is."""
+
+    slot: Slot
+    note: Note
+    record: Collective | None = None
 
 
 class History:
@@ -28,19 +43,20 @@ class History:
         self.last_seq: dict[str, int] = {}
         self.groups: dict[str, tuple[int, ...]] = {}
         self.files: set[str] = set()  # those that hold a call's site
-        self.pinned: dict[int, Collective] = {}  # evidence, kept however old it grows
+        self.pinned: dict[int, Entry] = {}  # evidence, kept however old it grows
         self.cancelled_waits: deque[Span] = deque(maxlen=KEPT)
+        self.on_finished: Callable[[History, Entry], None] | None = None  # not for send and recv
         self._reader = reader
         self._time = time
         self._patience = patience
         self._timeout_of = timeout_of
-        self._notes: dict[int, _Fields] = {}
+        self._notes: dict[int, Note] = {}
         self._standing: tuple[int, Standing | None] = (0, None)
-        self._unfinished: dict[int, tuple[Slot, _Fields]] = {}
-        self._finished: deque[Collective] = deque(maxlen=KEPT)
+        self._unfinished: dict[int, Entry] = {}
+        self._finished: deque[Entry] = deque(maxlen=KEPT)
         self._finished_count = 0
         # Sends and recvs are matched by counting, which takes each channel's latest call.
-        self._latest_of_channel: OrderedDict[object, Collective] = OrderedDict()
+        self._latest_of_channel: OrderedDict[object, Entry] = OrderedDict()
 
     @property
     def dropped(self) -> int:
@@ -50,24 +66,25 @@ class History:
         return self._reader.header() == self.header
 
     def catch_up(self) -> None:
+        """If anything is caught half written, all stays as it was until the next time."""
         header = self._reader.header()
         if header is None or header == self.header:
             return
         seen = self.header.last_id
         first_new = max(seen, header.last_id - journal.SLOTS) + 1
-        slots: dict[int, tuple[Slot, _Fields]] = {}
-        for call_id in [*self._unfinished, *range(first_new, header.last_id + 1)]:
+        entries: dict[int, Entry] = {}
+        for call_id in chain(self._unfinished, range(first_new, header.last_id + 1)):
             if (slot := self._reader.slot(call_id)) is None:
                 return
             if seen < slot.id <= header.last_id or slot.id in self._unfinished:
-                if (fields := self._fields(slot.note)) is None:
+                if (note := self._notes.get(slot.note) or self._read_note(slot.note)) is None:
                     return
-                slots[slot.id] = (slot, fields)
+                entries[slot.id] = Entry(slot, note)
 
-        self._finished_count += first_new - seen - 1 + len(self._unfinished.keys() - slots.keys())
+        self._finished_count += first_new - seen - 1 + len(self._unfinished.keys() - entries.keys())
         self._unfinished = {}
-        for call_id in sorted(slots):
-            self._take(*slots[call_id])
+        for call_id in sorted(entries):
+            self._take(entries[call_id])
         self.header = header
 
     def standing(self) -> Standing | None:
@@ -79,61 +96,63 @@ class History:
 
     def issued_at(self, call_id: int) -> float:
         """When an unfinished call was issued, by `time.monotonic()`."""
-        return self._unfinished[call_id][0].issued_at
+        return self._unfinished[call_id].slot.issued_at
 
     def collectives(self, latest: int) -> tuple[Collective, ...]:
         """All that it takes to tell who waits for whom, and the `latest` finished calls."""
-        finished = islice(reversed(self._finished), latest)
-        unfinished = [self._record(*call) for call in self._unfinished.values()]
-        calls = {c.id: c for c in (*finished, *self._latest_of_channel.values(), *unfinished)}
-        calls |= {call.id: call for call in self.pinned.values() if call.id not in calls}
-        return tuple([calls[call_id] for call_id in sorted(calls)])
+        finished = chain(islice(reversed(self._finished), latest), self._latest_of_channel.values())
+        entries = {entry.slot.id: entry for entry in finished} | self.pinned | self._unfinished
+        in_order = map(entries.__getitem__, sorted(entries))
+        return tuple([entry.record or self._record(entry) for entry in in_order])
 
     def close(self) -> None:
         self._reader.close()
 
-    def _take(self, slot: Slot, fields: _Fields) -> None:
-        group = fields["group"]
+    def _take(self, entry: Entry) -> None:
+        slot, call = entry.slot, entry.note.template
+        group = call.group
         if slot.state == journal.CANCELLED:
             if slot.seq:
                 self.last_seq[group] = min(self.last_seq.get(group, slot.seq), slot.seq - 1)
             if slot.blocked_at:
                 start, end = self._time.at(slot.blocked_at), self._time.at(slot.finished_at)
-                wait = Span(kind="cancelled", start=start, end=end, label=fields["op"])
+                wait = Span(kind="cancelled", start=start, end=end, label=call.op)
                 self.cancelled_waits.append(wait)
             return
         if slot.seq > self.last_seq.get(group, 0):
             self.last_seq[group] = slot.seq
         if slot.state <= journal.STARTED:
-            self._unfinished[slot.id] = (slot, fields)
+            self._unfinished[slot.id] = entry
             return
-        call = self._record(slot, fields)
-        self._finished.append(call)
+        self._finished.append(entry)
         self._finished_count += 1
-        if call.point_to_point:
-            channel = (call.op, group, call.peer, call.tag)
-            latest = self._latest_of_channel.pop(channel, call)
-            self._latest_of_channel[channel] = max(latest, call, key=lambda c: c.turn or 0)
+        if not slot.seq:
+            channel = (call.op, group, slot.peer, call.tag)
+            latest = self._latest_of_channel.pop(channel, entry)
+            self._latest_of_channel[channel] = max(latest, entry, key=lambda each: each.slot.turn)
             if len(self._latest_of_channel) > KEPT:
                 self._latest_of_channel.popitem(last=False)
+        elif self.on_finished:
+            self.on_finished(self, entry)
 
-    def _fields(self, note: int) -> _Fields | None:
-        if note not in self._notes:
-            if (found := self._reader.note(note)) is None:
-                return None
-            if len(self._notes) > 4 * KEPT:
-                self._notes.clear()
-            fields, self.groups[found[0]["group"]] = found
-            self._notes[note] = fields | {"timeout": self._timeout_of(fields["timeout"])}
-            sites: list[Site | None] = [fields["site"], *fields["callers"]]
-            self.files.update(site.file for site in sites if site)
-        return self._notes[note]
+    def _read_note(self, offset: int) -> Note | None:
+        if (found := self._reader.note(offset)) is None:
+            return None
+        if len(self._notes) > 4 * KEPT:
+            self._notes.clear()
+        fields, members = found
+        fields["timeout"] = self._timeout_of(fields["timeout"])
+        call = Collective(**fields, id=0, seq=None, state="upcoming")
+        self.groups[call.group] = members
+        self.files.update(site.file for site in (call.site, *call.callers) if site)
+        self._notes[offset] = Note(fields, call)
+        return self._notes[offset]
 
-    def _record(self, slot: Slot, fields: _Fields) -> Collective:
-        time, patience = self._time.at, self._patience
+    def _record(self, entry: Entry) -> Collective:
+        slot, time, patience = entry.slot, self._time.at, self._patience
         end = patience.at(slot.finished_at) if slot.finished_at else patience.now()
-        return Collective(
-            **fields,
+        record = Collective(
+            **entry.note.fields,
             id=slot.id,
             state=journal.CALL_STATES[slot.state],  # type: ignore[arg-type]
             seq=slot.seq or None,
@@ -147,3 +166,6 @@ class History:
             finished_at=time(slot.finished_at) if slot.finished_at else None,
             waited=end - patience.at(slot.issued_at),
         )
+        if slot.finished_at:
+            entry.record = record
+        return record

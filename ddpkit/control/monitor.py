@@ -16,7 +16,6 @@ from ddpkit.wire.messages import Wake
 # A rank does not announce a wait, because that would slow every collective. The monitor looks soon
 # after anything has happened, and less often the longer nothing does.
 _SOONEST, _LATEST, _AT_REST = 0.0003, 0.1, 5.0
-_FULL_LOOK_EVERY = 0.5
 _EPSILON = 1e-6
 
 
@@ -31,7 +30,6 @@ class Monitor:
         self._known: set[object] = set()  # the findings from before the user's latest move
         self._excused_until = 0.0  # a call from before a timeout does not time out again
         self._missed: set[tuple[int, int]] = set()
-        self._looked_in_full = 0.0
         self._thread = threading.Thread(target=self._watch, name="ddpkit-monitor", daemon=True)
         self._thread.start()
 
@@ -71,8 +69,7 @@ class Monitor:
         crew.since = crew.time.now()
         crew.expiries.clear()
         crew.timeouts.clear()
-        for link in crew.links:
-            link.history.pinned.clear()
+        crew.audit.forget_mismatches()
         self._found_at.clear()
         self._known.clear()
 
@@ -91,7 +88,10 @@ class Monitor:
             while crew.alive:
                 stirred = self._examined != crew.stirs
                 interval = _SOONEST if stirred else min(interval * 1.5, _LATEST)
+                stirs = crew.stirs
+                self._examined = -1  # a look can let go of the lock, and is not over until here
                 at_rest, next_event = self._examine()
+                self._examined = stirs
                 crew.lock.notify_all()
                 crew.lock.wait_for(
                     lambda: self._examined != crew.stirs,
@@ -101,14 +101,8 @@ class Monitor:
     def _examine(self) -> tuple[bool, float]:
         """Whether only a clock can change anything, and the seconds until one next does."""
         crew = self._crew
-        self._examined = crew.stirs
         waits = Waits(crew.trace(brief=True))
         active = self._is_active(waits)
-        if crew.settings.mode == "observe" and (
-            not active or time.monotonic() - self._looked_in_full > _FULL_LOOK_EVERY
-        ):
-            waits = self._look_in_full()
-            active = self._is_active(waits)
         trace = waits.trace
 
         held = any(rank.state == "paused" for rank in trace.ranks) or waits.awaited_idle()
@@ -159,15 +153,6 @@ class Monitor:
 
         return any(map(is_working, waits.ranks))
 
-    def _look_in_full(self) -> Waits:
-        """An unguarded mismatch can finish, and would soon drop out of the history."""
-        self._looked_in_full = time.monotonic()
-        waits = Waits(self._crew.trace())
-        for calls in waits.mismatches:
-            for call in calls:
-                self._crew.links[call.rank].history.pinned[call.id] = call
-        return waits
-
     def _note_findings(self, waits: Waits) -> None:
         found_at: dict[object, float] = {}
         for finding in find(waits):
@@ -175,7 +160,7 @@ class Monitor:
             if finding.kind == "rank-failed":
                 key = (finding.kind, None, finding.culprits[0])
             # A timeout is a fact of one moment: there is nothing to wait for.
-            now = -math.inf if finding.kind == "slow-rank" else time.monotonic()
+            now = -math.inf if finding.kind == "slow-rank" or self.expired else time.monotonic()
             found_at[key] = self._found_at.get(key, now)
         self._found_at = found_at
 

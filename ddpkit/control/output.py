@@ -11,7 +11,7 @@ from ddpkit.words import count, ranges
 
 _HOLD = 0.3  # how long a line waits for its twins from other ranks
 _TIE = 0.05  # lines this close together have no order worth showing
-_MOST_PENDING = 2000  # lines a rank; older ones are dropped
+_MOST_PENDING = 24_000  # lines, shared out among the ranks; older ones are dropped
 _LONGEST_LINE = 10_000
 _LOOKAHEAD = 20
 _RECENT = 1000
@@ -30,12 +30,13 @@ class Output:
 
     def __init__(self, world_size: int) -> None:
         self.recent: deque[Line] = deque(maxlen=_RECENT)
+        self._share = _MOST_PENDING // world_size
         self._pending: dict[str, list[_Queue]] = {
-            stream: [deque(maxlen=_MOST_PENDING) for _ in range(world_size)]
+            stream: [deque(maxlen=self._share) for _ in range(world_size)]
             for stream in ("stdout", "stderr")
         }
         self._partial: dict[tuple[int, str], bytes] = {}
-        self._unshown: deque[Line] = deque(maxlen=world_size * _MOST_PENDING)
+        self._unshown: deque[Line] = deque(maxlen=_MOST_PENDING)
         self._dropped = 0
 
     def feed(self, rank: int, stream: str, data: bytes) -> None:
@@ -44,8 +45,8 @@ class Output:
             rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]  # a progress bar's earlier states
             self._partial[rank, stream] = rest[: _LONGEST_LINE + 1]
         pending, now = self._pending[stream][rank], time.monotonic()
-        self._dropped += max(len(pending) + len(lines) - _MOST_PENDING, 0)
-        pending.extend((now, _final(line)) for line in lines[-_MOST_PENDING:])
+        self._dropped += max(len(pending) + len(lines) - self._share, 0)
+        pending.extend((now, _final(line)) for line in lines[-self._share :])
 
     def fold(self, speakers: Collection[int], everything: bool = False) -> None:
         """Let go of the lines that all `speakers` have printed, or that have waited long enough."""

@@ -88,8 +88,10 @@ class Session:
             self.monitor.acknowledge()
             if pace.how in ("resume", "run to", "scout"):
                 self.monitor.restart_clocks()
-            if pace.how not in ("pause", "resume"):  # those two also apply to a rank's next cell
-                ranks = [rank for rank in ranks if self.crew.links[rank].busy]
+            busy = [rank for rank in ranks if self.crew.links[rank].busy]
+            # A pause that is aimed only at idle ranks is for their next cell, until a resume.
+            if pace.how != "resume" and (busy or pace.how != "pause"):
+                ranks = busy
             self.crew.send(ranks, pace)
 
     def plant(self, fault: Fault) -> None:

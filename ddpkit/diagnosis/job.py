@@ -27,7 +27,8 @@ def diagnose_job(trace: Trace) -> Report:
     waits = Waits(replace(trace, groups=groups), trace.ranks)
 
     # The back end's errors follow from a cause, unless nothing else explains them.
-    findings, echoes = [], []
+    findings: list[Finding] = []
+    echoes: list[Finding] = []
     for finding in find(waits):
         failures = [trace.ranks[rank].failure for rank in finding.culprits]
         is_echo = finding.kind == "rank-failed" and all(f and f.in_collective for f in failures)

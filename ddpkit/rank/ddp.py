@@ -25,6 +25,7 @@ class Models:
         self._models: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
         self._latest = _Progress(set())
         internals.wrap_ddp_forward_end(self._after_forward)
+        internals.wrap_ddp_setup(self._set_up)
         internals.wrap_join_handle(_hand_over_real_work)
 
     def bucket(self, origin: Origin, dtype: torch.dtype | None) -> tuple[str, int]:
@@ -45,14 +46,21 @@ class Models:
         """Ranks that were cancelled at different points would disagree about what comes next."""
         for model in list(self._models):
             internals.reset_ddp(model)
-        self._models.clear()
+            self._models[model].iteration = 0
+
+    def _progress(self, model: Any) -> _Progress:
+        if model not in self._models:
+            self._models[model] = _Progress({id(parameter) for parameter in model.parameters()})
+        return self._models[model]
+
+    def _set_up(self, original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+        original(model, *args, **kwargs)
+        self._progress(model)
 
     def _after_forward(self, original: Callable[..., Any], model: Any, output: Any) -> Any:
         self.forwards += 1
-        if model not in self._models:
-            self._models[model] = _Progress({id(parameter) for parameter in model.parameters()})
         if torch.is_grad_enabled():
-            self._latest = self._models[model]
+            self._latest = self._progress(model)
             self._latest.iteration += 1
             self._latest.next_bucket = 0
         return original(model, output)

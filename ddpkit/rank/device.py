@@ -11,7 +11,7 @@ from ddpkit.rank import frames
 from ddpkit.rank.calls import Call
 from ddpkit.rank.flow import Flow
 from ddpkit.rank.ops import Op
-from ddpkit.wire.journal import ANY_CALL, RUNNING, WAITING
+from ddpkit.wire.journal import INFERRED, RUNNING, WAITING
 
 _POLL = 0.02
 _STANDSTILL = 0.3
@@ -30,22 +30,20 @@ class DeviceWatcher:
         self._thread: threading.Thread | None = None
 
     def pass_on(self, call: Call, op: Op, redispatch: Callable[[], Any]) -> Any:
-        status = self._flow.status
-        with status.lock:
+        with self._flow.status.lock:
             self._flow.issue(call)
             self._flow.ledger.start(call)
-        try:
-            with self._flow.waiting(call.id):  # set-up and barriers block the host here
-                result = redispatch()
-            is_done = completion(op.work_in(result))
-        except Exception as error:
-            self._flow.finish(call, error)
-            raise
-        with status.lock:
-            self._watched[call] = is_done
+            self._watched[call] = lambda: False  # set-up and barriers block the host in the launch
             if self._thread is None:
                 self._thread = threading.Thread(target=self._poll, name="ddpkit-gpu", daemon=True)
                 self._thread.start()
+        try:
+            result = redispatch()
+            self._watched[call] = completion(op.work_in(result))
+        except Exception as error:
+            self._flow.finish(call, error)
+            self._watched[call] = lambda: True
+            raise
         return result  # untouched: it may hold a null Work
 
     def _poll(self) -> None:
@@ -53,11 +51,11 @@ class DeviceWatcher:
         position, moved_at, inferred = None, 0.0, False
         while True:
             time.sleep(_POLL)
-            for call, is_done in list(self._watched.items()):
-                if is_done():
+            finished = [call for call, is_done in list(self._watched.items()) if is_done()]
+            with status.lock:
+                for call in finished:
                     self._flow.finish(call)
                     del self._watched[call]
-            with status.lock:
                 frame = frames.main_frame()
                 now = frame and (id(frame), frame.f_lasti, next(reversed(self._watched), None))
                 if now != position or not self._watched:
@@ -66,8 +64,7 @@ class DeviceWatcher:
                         status.publish(RUNNING)
                     inferred = False
                 elif time.monotonic() - moved_at > _STANDSTILL and status.activity == RUNNING:
-                    # It may only be asleep, so this wait alone proves no deadlock.
-                    status.publish(WAITING, awaited=ANY_CALL, may_wake=True)
+                    status.publish(WAITING, awaited=INFERRED)
                     inferred = True
                 del frame
                 if not self._watched:

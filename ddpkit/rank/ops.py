@@ -63,6 +63,11 @@ class Op:
         """Trailing arguments that have their default value are left out."""
         return dict(zip(self.parameters, args, strict=False))
 
+    def is_synchronous(self, named: dict[str, Any]) -> bool:
+        if "async_op" in self.parameters:
+            return not named.get("async_op", True)
+        return not self.returns or internals.callers_variable("async_op") is False
+
     def read(self, args: tuple[Any, ...], named: dict[str, Any]) -> Arguments:
         if self.name.endswith("barrier"):
             return Arguments((), (), None, None, None, None, ())
@@ -75,7 +80,7 @@ class Op:
             tuple([tensor.shape for tensor in outputs]),
             tuple([tensor.shape for tensor in inputs]),
             (inputs or outputs)[0].dtype if inputs or outputs else None,
-            named["reduce_op"].op() if "reduce_op" in named else None,
+            internals.reduce_op_code(named["reduce_op"]) if "reduce_op" in named else None,
             named.get("root_rank"),
             named.get("tag"),
             splits,

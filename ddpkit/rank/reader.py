@@ -47,7 +47,7 @@ class CallReader:
     def read(self, op: Op, args: tuple[Any, ...], named: dict[str, Any], origin: Origin) -> Call:
         group = self._groups.of(dist.ProcessGroup.unbox(named["process_group"]))
         arguments = op.read(args, named)
-        blocking = origin.waits_at_once or not op.returns or not named.get("async_op", True)
+        blocking = origin.waits_at_once or op.is_synchronous(named)
         issuer, iteration, visit = origin.issuer, 0, 0
         if issuer == GRADIENTS:
             issuer, iteration = self.models.bucket(origin, arguments.dtype)

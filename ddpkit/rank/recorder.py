@@ -204,7 +204,7 @@ class Recorder:
             # A blocking call on the CPU holds the host. Otherwise the wait is only inferred.
             held = [call for call in queue if call.blocking and self._backend == "gloo"]
             awaiting = tuple(call.id for call in held or queue)
-            return replace(rank, state="waiting", awaiting=awaiting, may_wake=not held)
+            return replace(rank, state="waiting", awaiting=awaiting, inferred=not held)
         return rank
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -52,19 +53,27 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
     agent = Agent(world, rank, status, mailbox, Cells(rank, world.world_size, device))
     threading.Thread(target=agent.listen, args=[channel], name="ddpkit-agent", daemon=True).start()
 
-    # The store serves for as long as this frame lives. It is handed a socket because it would
-    # otherwise listen on every interface.
-    _store = rank == 0 and dist.TCPStore(
-        "127.0.0.1",
-        world.port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=descriptors.listener,
-    )
+    _store = rank == 0 and _serve_store(world.port, descriptors.listener)  # while this frame lives
     if world.join:
         dist.init_process_group(world.backend, timeout=NEVER)
     status.tell(Ended(cell=0))
     agent.run_cells()
+
+
+def _serve_store(port: int, listener: int) -> dist.TCPStore:
+    """It is handed a socket because it would otherwise listen on every interface."""
+    serve = partial(
+        dist.TCPStore,
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener,
+    )
+    try:
+        return serve()
+    except NotImplementedError:  # in torch 2.6, only the older server takes a socket
+        return serve(use_libuv=False)
 
 
 def _redirect_output(descriptors: Descriptors) -> None:

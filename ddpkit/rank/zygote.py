@@ -167,9 +167,8 @@ def _close(*descriptors: int) -> None:
         os.close(descriptor)
 
 
-def main(channel: int, parent: int) -> NoReturn:
+def main(channel: int, parent: int) -> None:
     internals.hide_from_compiler()
     gc.freeze()  # or each rank's collector would copy the pages that they share
     gc.enable()
     _Server(socket.socket(fileno=channel)).serve(parent)
-    os._exit(0)

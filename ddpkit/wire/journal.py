@@ -20,6 +20,7 @@ HELD, STARTED, FINISHED, FAILED, CANCELLED = range(5)
 ACTIVITIES = ("running", "waiting", "paused", "delayed", "sleep")
 RUNNING, WAITING, PAUSED, DELAYED, SLEEPING = range(5)
 ANY_CALL = -1
+INFERRED = -2  # any call, going only by a host that stands still
 
 
 class Header(NamedTuple):
@@ -29,7 +30,7 @@ class Header(NamedTuple):
     commands: int = 0  # how many of the world's commands this status reflects
     activity: int = RUNNING
     since: float = 0
-    awaited: int = 0  # a call's id, or ANY_CALL
+    awaited: int = 0  # a call's id, ANY_CALL or INFERRED
     may_wake: bool = False
     note: int = 0  # where it stands, unless it is running or waiting
 

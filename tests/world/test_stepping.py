@@ -221,3 +221,15 @@ def test_a_bad_schedule_file_is_named(tmp_path, text, cause):
     (tmp_path / "moves.json").write_text(text)
     with pytest.raises(ddpkit.ReadError, match=cause):
         ddpkit.Schedule.load(tmp_path / "moves.json")
+
+
+def test_a_pause_outlasts_a_cell_only_if_it_was_aimed_at_idle_ranks(spawn):
+    world = spawn(2)
+    world.run("if rank: dist.barrier()")
+    world.pause()
+    world.cancel()
+    world.run("dist.barrier()")
+    assert states(world) == ["idle"] * 2
+    world.pause(0)
+    world.run("dist.barrier()")
+    assert states(world) == ["paused", "waiting"]

@@ -211,3 +211,18 @@ def test_training_is_bit_equal_to_torchrun(spawn, mode, under_torchrun):
     world.delay(1, 0.01, every=True, seed=0)
     world.run(TRAIN)
     assert [world.eval("fingerprint", rank) for rank in range(3)] == under_torchrun
+
+
+def test_a_destroyed_group_outlives_its_ddp_model(spawn):
+    """Freed by the model, it would join gloo's threads with the GIL held, and can deadlock."""
+    world = spawn(2)
+    world.run("""
+        import gc, weakref
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model(torch.ones(2)).sum().backward()
+        group = weakref.ref(dist.group.WORLD)
+        dist.destroy_process_group()
+        del model
+        gc.collect();
+    """)
+    assert world.eval("group() is not None")

@@ -134,7 +134,12 @@ def test_a_sender_and_a_receiver_that_disagree_on_the_size(spawn, code):
 
 def test_a_mismatch_that_finished_is_not_forgotten(spawn):
     world = spawn(2, mode="observe")
-    world.run("dist.all_reduce(torch.ones(2), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank])")
+    world.run("""
+        dist.all_reduce(torch.ones(2), [dist.ReduceOp.SUM, dist.ReduceOp.MAX][rank])
+        for _ in range(2100): dist.barrier()
+    """)
+    eventually(lambda: states(world) == ["idle"] * 2)
+    assert (only_finding(world).seq, world.snapshot().ranks[0].dropped) == (1, 101)
     assert "cannot be trusted" in only_finding(world).seen[0]
     world.run("dist.barrier()")
     assert world.diagnose().findings == []
@@ -169,7 +174,7 @@ def test_a_cycle_through_a_rooted_call_is_only_likely(spawn):
     ("failure", "state", "words"),
     [
         ("raise ValueError('no data')", "failed", "raised ValueError: no data"),
-        ("import sys; sys.exit(3)", "failed", "raised SystemExit: 3"),
+        ("import sys; sys.exit(3)", "failed", "exited with status 3"),
         ("import os; os._exit(3)", "dead", "died: exited with status 3"),
         ("import os; os.kill(os.getpid(), 9)", "dead", "died: killed by SIGKILL"),
         ("import ctypes; ctypes.string_at(0)", "dead", "died: killed by SIGSEGV"),

@@ -1,0 +1,270 @@
+"""ddpkit beside its peers: each figure measured in one run, interleaved.
+
+    python benchmarks/speed.py [--rounds 5] [NAME ...]
+
+Prints medians with their range, and the ratio of the medians. Run it on an idle machine.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+import ddpkit
+
+TORCHRUN = [sys.executable, str(Path(__file__).parents[1] / "tests" / "torchrun.py")]
+
+FIRST_CALL = "dist.all_reduce(torch.ones(1))"
+TIMED = """
+def timed(work, times):
+    import statistics, time
+    laps = []
+    for _ in range(times):
+        start = time.perf_counter()
+        work()
+        laps.append(time.perf_counter() - start)
+    return statistics.mean(laps[times // 5 :])
+"""
+TINY = TIMED + "x = torch.zeros(1)\nresult = timed(lambda: dist.all_reduce(x), 5000)"
+MODEL = """
+net = torch.nn.Sequential(*[torch.nn.Linear(384, 384) for _ in range(8)])
+model = torch.nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1)
+optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(128, 384)
+def iteration():
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+"""
+ITERATION = TIMED + MODEL + "result = timed(iteration, 150)"
+TRAINED = MODEL + "iteration(); dist.barrier()"
+
+
+@contextlib.contextmanager
+def reporting(command):
+    """Yields the process, the seconds until it reported, and what it reported."""
+    start = time.perf_counter()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        line = next(line for line in process.stdout if line.startswith("report "))
+        yield process, time.perf_counter() - start, json.loads(line.removeprefix("report "))
+
+
+@contextlib.contextmanager
+def under_torchrun(ranks, code):
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
+        script.write(
+            "import sys, torch, torch.distributed as dist\n"
+            f"dist.init_process_group('gloo'); result = 0\n{code}\n"
+            "if dist.get_rank() == 0: print('report', result, flush=True)\n"
+            "sys.stdin.read(); import os; os._exit(0)"
+        )
+        script.flush()
+        with reporting([*TORCHRUN, f"--nproc-per-node={ranks}", script.name]) as report:
+            yield report
+
+
+def in_a_new_python(ranks, code):
+    program = f"import sys, ddpkit; w = ddpkit.spawn({ranks}); w.run({code!r})\n"
+    return reporting(
+        [sys.executable, "-c", program + "print('report 0', flush=True); sys.stdin.read()"]
+    )
+
+
+def seconds_to_report(launch):
+    with launch as (_, seconds, _):
+        return seconds
+
+
+def reported(launch):
+    with launch as (_, _, value):
+        return value
+
+
+def family(process):
+    return [process, *process.children(recursive=True)]
+
+
+def memory(launch):
+    with launch as (process, _, _):
+        return sum(p.memory_full_info().pss for p in family(psutil.Process(process.pid))) / 1e6
+
+
+def lap(work, times=1):
+    laps = []
+    for _ in range(times):
+        start = time.perf_counter()
+        work()
+        laps.append(time.perf_counter() - start)
+    return statistics.median(laps)
+
+
+def result_in_world(code, mode):
+    with ddpkit.spawn(2, backend="gloo", mode=mode) as world:
+        world.run(code)
+        return world.eval("result")
+
+
+def restart():
+    with ddpkit.spawn(4, backend="gloo") as world:
+        return lap(lambda: (world.restart(), world.run(FIRST_CALL)), 5)
+
+
+def empty_cell():
+    with ddpkit.spawn(4, backend="gloo") as world:
+        return lap(lambda: world.run(""), 100)
+
+
+def step(history):
+    """One rank's step from call to call, after `history` collectives."""
+    with ddpkit.spawn(4, backend="gloo") as world:
+        world.run(f"for _ in range({history}): {FIRST_CALL}")
+        world.run(f"while True: {FIRST_CALL}", paused=True)
+        ranks = iter(range(200))
+        return lap(lambda: world.step(next(ranks) % 4), 200)
+
+
+def ipyparallel_cell():
+    import ipyparallel
+
+    with ipyparallel.Cluster(n=4, log_level=40) as client:
+        return lap(lambda: client[:].execute("pass", block=True), 100)
+
+
+def cpu_at_rest(code, paused=False, ranks=4):
+    def used():
+        return sum(sum(p.cpu_times()[:2]) for p in family(psutil.Process()))
+
+    with ddpkit.spawn(ranks, backend="gloo") as world:
+        world.run(code, paused=paused)
+        time.sleep(1)
+        before = used()
+        time.sleep(5)
+        return 100 * (used() - before) / 5
+
+
+def verdict(ranks):
+    """From the last rank's call to the return of a full report."""
+    with ddpkit.spawn(ranks, backend="gloo") as world:
+        world.run(
+            f"import time; began = time.monotonic()\n{FIRST_CALL} if rank else dist.barrier()"
+        )
+        assert world.diagnose().findings[0].culprits == [0]
+        now = time.monotonic()
+        return now - max(world.eval("began", rank) for rank in range(ranks))
+
+
+def diagnose_large():
+    """A generated trace: 4,096 ranks of 32 calls, with one rank's last call mismatched."""
+    from ddpkit.diagnosis import diagnose
+    from ddpkit.trace import Collective, RankSnapshot, Site, Trace
+
+    def rank(r):
+        same = {"rank": r, "group": "default", "site": Site("train.py", 7), "sizes": (1,)}
+        calls = [
+            Collective(id=s, seq=s, op="all_reduce", state="finished", **same) for s in range(1, 32)
+        ]
+        op = "barrier" if r == 1234 else "all_reduce"
+        calls.append(Collective(id=32, seq=32, op=op, state="started", **same))
+        return RankSnapshot(
+            rank=r,
+            state="waiting",
+            awaiting=(32,),
+            collectives=tuple(calls),
+            last_seq={"default": 32},
+        )
+
+    everyone = tuple(range(4096))
+    ranks = tuple(map(rank, everyone))
+    trace = Trace(world_size=4096, ranks=ranks, groups={"default": everyone}, recorded=True)
+    start = time.perf_counter()
+    assert diagnose(trace).findings[0].culprits == [1234]
+    return time.perf_counter() - start
+
+
+PEERS = {
+    "torchrun start": lambda: seconds_to_report(under_torchrun(4, FIRST_CALL)),
+    "torchrun iteration": lambda: reported(under_torchrun(2, ITERATION)),
+    "torchrun all_reduce": lambda: reported(under_torchrun(2, TINY)),
+    "torchrun memory": lambda: memory(under_torchrun(4, TRAINED)),
+    "ipyparallel cell": ipyparallel_cell,
+}
+# name: (measure, unit, peer, target). The target is a ratio if there is a peer.
+FIGURES = {
+    "start": (
+        lambda: seconds_to_report(in_a_new_python(4, FIRST_CALL)),
+        "s",
+        "torchrun start",
+        0.75,
+    ),
+    "start-64": (
+        lambda: seconds_to_report(in_a_new_python(64, FIRST_CALL)),
+        "s",
+        "torchrun start",
+        2,
+    ),
+    "restart": (restart, "s", "torchrun start", 0.05),
+    "empty-cell": (empty_cell, "ms", "ipyparallel cell", 0.5),
+    "step": (lambda: step(0), "ms", "ipyparallel cell", 0.5),
+    "step-after-5000": (lambda: step(5000), "ms", "ipyparallel cell", 0.5),
+    "ddp-guard": (lambda: result_in_world(ITERATION, "guard"), "ms", "torchrun iteration", 1.1),
+    "ddp-observe": (lambda: result_in_world(ITERATION, "observe"), "ms", "torchrun iteration", 1.1),
+    "tiny-guard": (lambda: result_in_world(TINY, "guard"), "ms", "torchrun all_reduce", 1.5),
+    "tiny-observe": (lambda: result_in_world(TINY, "observe"), "ms", "torchrun all_reduce", 1.5),
+    "memory": (lambda: memory(in_a_new_python(4, TRAINED)), "MB", "torchrun memory", 0.5),
+    "cpu-idle": (lambda: cpu_at_rest(""), "%", None, 2),
+    "cpu-paused": (lambda: cpu_at_rest(FIRST_CALL, paused=True), "%", None, 2),
+    "cpu-hung": (lambda: cpu_at_rest(f"if rank: {FIRST_CALL}"), "%", None, 2),
+    "verdict": (lambda: verdict(4), "s", None, 1),
+    "verdict-64": (lambda: verdict(64), "s", None, 1),
+    "diagnose-4096": (diagnose_large, "s", None, 2),
+}
+
+
+def summary(values, unit):
+    low, middle, high = (
+        f(values) * (1000 if unit == "ms" else 1) for f in (min, statistics.median, max)
+    )
+    digits = ".0f" if unit == "MB" else ".3g"
+    return f"{middle:{digits}} {unit} ({low:{digits}}-{high:{digits}})"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(FIGURES))
+    options = parser.parse_args()
+    if unknown := set(options.names) - FIGURES.keys():
+        parser.error(f"there is no figure {min(unknown)}")
+    figures = {name: FIGURES[name] for name in options.names or FIGURES}
+
+    measures = {}
+    for name, (measure, _, peer, _) in figures.items():
+        measures |= {peer: PEERS[peer], name: measure} if peer else {name: measure}
+    samples = {name: [] for name in measures}
+    for _ in range(options.rounds):
+        for name, measure in measures.items():
+            with (
+                contextlib.redirect_stdout(io.StringIO()),
+                contextlib.redirect_stderr(io.StringIO()),
+            ):
+                samples[name].append(measure())
+
+    print("| Figure | ddpkit | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    for name, (_, unit, peer, target) in figures.items():
+        value = statistics.median(samples[name]) / (statistics.median(samples[peer]) if peer else 1)
+        versus = f"{summary(samples[peer], unit)} | {value:.2f}x" if peer else " | "
+        limit = f"{target}x" if peer else f"{target} {unit}"
+        met = "yes" if value <= target else "no"
+        print(f"| {name} | {summary(samples[name], unit)} | {versus} | {limit} | {met} |")
+
+
+if __name__ == "__main__":
+    main()
