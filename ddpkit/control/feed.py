@@ -53,7 +53,7 @@ class Feed:
         crew = session.crew
         with crew.lock:
             headers = [link.history.header for link in crew.links]
-            return (id(session), crew.stirs, headers, session.monitor.patient)
+            return (session, crew.stirs, headers, session.monitor.patient)
 
     def glance(self) -> Glance:
         session = self.world._session
@@ -84,7 +84,7 @@ class Feed:
         gist = [
             (finding.headline, finding.culprits, finding.waiting) for finding in report.findings
         ]
-        key = (id(session), brief.since, gist)
+        key = (session, brief.since, gist)
         if self._judged is None or self._judged[0] != key:
             self._judged = (key, session.report(session.trace()))
         return self._judged[1]

@@ -18,6 +18,8 @@ _MOST_PARTS = 5000
 _MOST_VARIABLES = 80
 _DEEPEST = 6
 _LONGEST = 80
+_MOST_SPELT = 4  # elements
+_CHUNK = 1 << 20  # elements at a time, as a rank may have no room for a copy of its largest tensor
 _PLAIN = (int, float, complex, str, bytes, type(None))
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 _GIVEN = ("rank", "world_size", "device")  # ddpkit sets these
@@ -92,34 +94,38 @@ def _leaf(value: object) -> Summary:
     faithful |= isinstance(value, torch.dtype | torch.device)
     words = " ".join(_ADDRESS.sub("", text).splitlines())
     words = words if len(words) <= _LONGEST else words[: _LONGEST - 1] + "…"
-    return words, _digest(ascii(text).encode()) if faithful else None
+    return words, _digest(text) if faithful else None
 
 
 def _tensor(tensor: torch.Tensor) -> Summary:
     kind = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"{type(tensor).__name__} {kind}", None  # a sharded one differs by design
-    flat = tensor.detach().to_dense().cpu().resolve_conj().contiguous().reshape(-1)
-    content = flat.view(torch.uint8).numpy().data if flat.numel() else b""
-    digest = _digest(kind.encode(), content)
-    if flat.numel() <= 4:
-        values = (f"{v:.6g}" if isinstance(v, float) else str(v) for v in flat.tolist())
-        return f"{kind} {', '.join(values)}".rstrip(), digest
-    numbers = flat.abs() if flat.is_complex() else flat.double()
-    finite = numbers[numbers.isfinite()]
-    words = f"{kind} mean {finite.mean():.4g}, norm {finite.norm():.5g}" if len(finite) else kind
-    broken = len(numbers) - len(finite)
-    return f"{words}, {broken:,} nan or inf" if broken else words, digest
+    flat = tensor.detach().to_dense().reshape(-1)
+    digest = hashlib.blake2b(kind.encode(), digest_size=16)
+    finite, total, squares = 0, 0.0, 0.0
+    for part in flat.split(_CHUNK) if len(flat) else ():
+        chunk = torch.empty(len(part), dtype=part.dtype, device="cpu").copy_(part)
+        digest.update(chunk.view(torch.uint8).numpy().data)
+        numbers = (chunk.abs() if chunk.is_complex() else chunk).double()
+        numbers = numbers[numbers.isfinite()]
+        finite += len(numbers)
+        total += float(numbers.sum())
+        squares += float(numbers.square().sum())
+
+    if len(flat) <= _MOST_SPELT:
+        facts = [f"{v:.6g}" if isinstance(v, float) else str(v) for v in flat.tolist()]
+    else:
+        facts = [f"mean {total / finite:.4g}", f"norm {squares**0.5:.5g}"] if finite else []
+        facts += [f"{len(flat) - finite:,} nan or inf"] if finite < len(flat) else []
+    return f"{kind} {', '.join(facts)}".rstrip(), digest.hexdigest()
 
 
 def _joined(words: str, leaves: list[tuple[str, Summary]]) -> Summary:
     digests = sorted((path, digest or "") for path, (_, digest) in leaves)
     readable = all(digest for _, digest in digests)
-    return words, _digest(ascii(digests).encode()) if readable else None
+    return words, _digest(repr(digests)) if readable else None
 
 
-def _digest(*chunks: bytes | memoryview) -> str:
-    digest = hashlib.blake2b(digest_size=16)
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.hexdigest()
+def _digest(text: str) -> str:
+    return hashlib.blake2b(ascii(text).encode(), digest_size=16).hexdigest()

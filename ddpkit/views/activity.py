@@ -54,19 +54,19 @@ class _Wait(NamedTuple):
 
 
 class Activity:
-    """It covers the latest cell, or with `everything` all that the trace still holds."""
+    """From `start`, by default that of the latest cell, as far back as the calls are kept."""
 
-    def __init__(self, trace: Trace, everything: bool = False) -> None:
+    def __init__(self, trace: Trace, start: float | None = None) -> None:
         if trace.now is None:
             raise StateError(f"A {trace.origin} does not say how the ranks spent their time.")
         self.trace = trace
         self.waits = Waits(trace)
         self._ends = [_last_seen(rank) for rank in trace.ranks]
         kept_from = max(map(_complete_since, trace.ranks), default=0)
-        began = 0 if everything else _start_of_latest_cell(trace)
-        self.start = max(began, kept_from)
+        began = _start_of_latest_cell(trace)
+        self.start = max(began if start is None else start, kept_from)
         self.end = max([self.start, *self._ends])
-        self.clipped = kept_from > began
+        self.clipped = self.start > began
         self.lanes = [list(self._lane(rank)) for rank in trace.ranks]
 
     def meetings(self) -> list[list[Collective]]:
@@ -96,15 +96,7 @@ class Activity:
                     waits[tuple(sorted(absent))].append(_Wait(start, end, call))
                 elif start < (last.issued_at or 0) <= end:
                     waits[last.rank,].append(_Wait(start, last.issued_at or 0, call))
-        holdups = [
-            Holdup(
-                late,
-                waiting=sorted({wait.call.rank for wait in each}),
-                seconds=covered((wait.start, wait.end) for wait in each),
-                longest=max(each, key=lambda wait: wait.end - wait.start).call,
-            )
-            for late, each in waits.items()
-        ]
+        holdups = [_holdup(late, each) for late, each in waits.items()]
         return sorted(holdups, key=lambda holdup: -holdup.seconds)
 
     def _wait(self, call: Collective) -> _Wait | None:
@@ -126,6 +118,20 @@ class Activity:
         for stretch in stretches:
             if stretch.end > max(stretch.start, self.start):
                 yield stretch._replace(start=max(stretch.start, self.start))
+
+
+def _holdup(late: tuple[int, ...], waits: list[_Wait]) -> Holdup:
+    totals: dict[int, float] = defaultdict(float)
+    for start, end, call in waits:
+        totals[call.rank] += end - start
+    # Beside a rank that waited for minutes, one that waited a moment would mislead.
+    least = max(totals.values()) / 10
+    return Holdup(
+        late,
+        waiting=sorted(rank for rank, total in totals.items() if total >= least),
+        seconds=covered((wait.start, wait.end) for wait in waits),
+        longest=max(waits, key=lambda wait: wait.end - wait.start).call,
+    )
 
 
 def union(intervals: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:

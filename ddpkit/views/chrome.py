@@ -14,7 +14,7 @@ _Event = dict[str, Any]
 
 def chrome_trace(trace: Trace) -> str:
     """A process for each rank: its time on one track, and its calls from issue to end on more."""
-    activity = Activity(trace, everything=True)
+    activity = Activity(trace, start=0)
     events = [event for rank in range(len(trace.ranks)) for event in _lane(activity, rank)]
     for calls in activity.meetings():
         events += [event for call in calls for event in _call(call, activity.end)]

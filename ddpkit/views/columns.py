@@ -61,18 +61,17 @@ class Queue:
         return sorted({*members, *(call.rank for call in self.calls)})
 
     @cached_property
-    def urgency(self) -> tuple[bool, bool, float]:
-        return (
-            bool(self.mismatches),
-            any(call.state != "finished" for call in self.calls),
-            max(call.issued_at or 0 for call in self.calls),
-        )
+    def is_open(self) -> bool:
+        return bool(self.mismatches) or any(call.state != "finished" for call in self.calls)
+
+    @cached_property
+    def last_used(self) -> float:
+        return max(call.issued_at or 0 for call in self.calls)
 
     @property
     def is_current(self) -> bool:
-        mismatched, unfinished, latest = self.urgency
-        recent = latest >= (self.trace.since or 0) and self.group != GROUP_CREATION
-        return mismatched or unfinished or recent
+        recent = self.last_used >= (self.trace.since or 0) and self.group != GROUP_CREATION
+        return self.is_open or recent
 
     def columns(self, findings: Sequence[Finding]) -> list[Column]:
         if not self.calls:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from ddpkit.diagnosis import Finding
 from ddpkit.trace import DEFAULT_GROUP, Trace
 from ddpkit.views.columns import MOST_UNFOLDED, Cell, Column, Queue, queues_of
-from ddpkit.views.markup import Table, note, output
+from ddpkit.views.markup import Line, Table, note, output
 from ddpkit.views.signs import rank_sign
 from ddpkit.words import count, name_ranks
 
@@ -30,7 +30,9 @@ class Block:
     rows: list[Row]
 
     def table(self) -> Table:
-        rows = [[name_ranks(row.ranks), *map(Cell.styled, row.cells)] for row in self.rows]
+        rows: list[Line] = [
+            [name_ranks(row.ranks), *map(Cell.styled, row.cells)] for row in self.rows
+        ]
         return Table([self.title, *self.headings], rows)
 
 
@@ -68,9 +70,13 @@ def lay_out(trace: Trace, findings: Sequence[Finding] = (), *, roll_call: bool =
     With `roll_call`, the first block lists every rank. Its rows never mix states, and in a small
     world they are not shared.
     """
-    queues = sorted(queues_of(trace), key=lambda queue: queue.urgency, reverse=True)
+    queues = sorted(queues_of(trace), key=_urgency, reverse=True)
     current = [queue for queue in queues if queue.is_current] or queues[:1]
-    chosen = sorted(current[:_MOST_BLOCKS], key=_by_name)
+    chosen = current
+    if len(current) > _MOST_BLOCKS:
+        pressing = [queue for queue in current if queue.is_open or queue.group == DEFAULT_GROUP]
+        chosen = (pressing or current)[:_MOST_BLOCKS]
+    chosen = sorted(chosen, key=_by_name)
     if roll_call and not chosen:
         chosen = [Queue(trace, DEFAULT_GROUP)]
 
@@ -87,13 +93,18 @@ def lay_out(trace: Trace, findings: Sequence[Finding] = (), *, roll_call: bool =
             left_out.append(f"{count(cut, 'more rank')} of {queue.title}")
         rows = sorted(rows[:_MOST_ROWS], key=lambda row: row.ranks)
         blocks.append(Block(queue.title, [column.heading for column in columns], rows))
-    if len(current) > _MOST_BLOCKS:
-        left_out.append(count(len(current) - _MOST_BLOCKS, "more group"))
+    if len(current) > len(chosen):
+        left_out.append(count(len(current) - len(chosen), "more group"))
     return Grid(blocks, left_out)
 
 
+def _urgency(queue: Queue) -> tuple[bool, bool, float]:
+    return (bool(queue.mismatches), queue.is_open, queue.last_used)
+
+
 def _by_name(queue: Queue) -> tuple[bool, int, str, bool]:
-    return (queue.group != DEFAULT_GROUP, len(queue.group), queue.group, queue.point_to_point)
+    number = queue.group.partition(":")[0]
+    return (queue.group != DEFAULT_GROUP, len(number), queue.group, queue.point_to_point)
 
 
 def _fold(columns: list[Column], ranks: Iterable[tuple[int, object]]) -> list[Row]:

@@ -33,7 +33,8 @@ def style(*sheets: str) -> Markup:
 
 def panel(*children: str) -> Markup:
     """The outermost element of a view. It keeps MathJax away from the user's dollar signs."""
-    return tag("div", *children, **{"class": "dk tex2jax_ignore mathjax_ignore"}, look="")
+    inner = Markup().join(children)
+    return Markup('<div class="dk tex2jax_ignore mathjax_ignore">{}</div>').format(inner)
 
 
 def output(*children: str) -> str:

@@ -69,7 +69,7 @@ def state_of(trace: Trace, rank: RankSnapshot) -> Styled:
 def _headline(trace: Trace, report: Report, hidden: bool) -> tuple[Sign, str]:
     if report.findings and hidden:
         symptom = "The timeout has expired" if trace.timeouts else "Something has gone wrong"
-        return BLAMED, f"{symptom}. Read the grid: which rank is to blame?"
+        return BLAMED, f"{symptom}. Can you find the cause in the grid?"
     if report.findings:
         first, *more = report.findings
         rest = f" (and {count(len(more), 'more finding')})" if more else ""

@@ -1,12 +1,12 @@
 """All ranks' Python stacks as one tree, which branches where the user's frames part."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from ddpkit.display import Displayed
-from ddpkit.trace import RankSnapshot, Site, Trace
+from ddpkit.trace import RankSnapshot, Site, Trace, user_site
 from ddpkit.views.markup import Line, Styled, lines_html, lines_text, output
 from ddpkit.views.signs import rank_sign
 from ddpkit.views.source import code_at
@@ -24,7 +24,7 @@ class Stacks(Displayed, view="stacks"):
     _trace: Trace
 
     def __getitem__(self, rank: int) -> tuple[Site, ...]:
-        return self._trace.ranks[rank].stack
+        return _stack(self._trace.ranks[rank])
 
     def __len__(self) -> int:
         return len(self._trace.ranks)
@@ -39,7 +39,7 @@ def html(stacks: Stacks) -> str:
 
 
 def merged(trace: Trace) -> list[Line]:
-    paths = {rank.rank: _user_frames(rank) for rank in trace.ranks}
+    paths = {r.rank: [site for site in _stack(r)[::-1] if not site.library] for r in trace.ranks}
     return [line for side in _sides(trace, paths) for line in _branch(trace, side)]
 
 
@@ -47,11 +47,12 @@ def merged(trace: Trace) -> list[Line]:
 _Paths = dict[int, list[Site]]
 
 
-def _user_frames(rank: RankSnapshot) -> list[Site]:
-    frames = [site for site in reversed(rank.stack) if not site.library]
-    if not frames and rank.awaited and (call := rank.awaited[0]).site:
-        return [*reversed(call.callers), call.site]  # a dump has the call's stack only
-    return frames
+def _stack(rank: RankSnapshot) -> tuple[Site, ...]:
+    """A rank that cannot be asked may have moved since it was seen. Its call is then more recent."""
+    call = next(iter(rank.awaited), None)
+    if call and call.site and (not rank.stack or rank.unresponsive):
+        return rank.stack if user_site(rank.stack) == call.site else (call.site, *call.callers)
+    return rank.stack
 
 
 def _sides(trace: Trace, paths: _Paths) -> list[_Paths]:
@@ -87,8 +88,8 @@ def _leaf(rank: RankSnapshot) -> Iterator[Line]:
     """The state, then the library frames under the user's last line."""
     stale = f"{rank.unresponsive}, last seen " if rank.unresponsive else ""
     yield (rank_sign(rank).on(stale + doing(rank)),)
-    inner = next((i for i, site in enumerate(rank.stack) if not site.library), len(rank.stack))
-    frames: Sequence[str] = [_where(site) for site in reversed(rank.stack[:inner])]
+    inner = takewhile(lambda site: site.library, _stack(rank))
+    frames = [_where(site) for site in inner][::-1]
     if (skipped := len(frames) - _MOST_LIBRARY_FRAMES) > 1:
         frames = [frames[0], f"and {skipped} more library frames", *frames[skipped + 1 :]]
     for frame in frames:

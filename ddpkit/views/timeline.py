@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ddpkit.diagnosis.sides import place
-from ddpkit.trace import Trace
+from ddpkit.trace import DEFAULT_GROUP, GROUP_CREATION, Collective, Trace
 from ddpkit.views.activity import Activity, Holdup, Kind, covered, union
 from ddpkit.views.markup import Table
 from ddpkit.views.signs import elapsed, short_name
@@ -29,9 +29,10 @@ _PAINTS: dict[Kind, tuple[str, str]] = {
     "stuck": ("#f08a8d", "xx"),
 }
 _INK, _FAINT, _ALARM = "#24292f", "#6e7781", "#cf222e"
+_SMALL_PRINT: dict[str, Any] = {"size": 8, "va": "top", "parse_math": False, "in_layout": False}
 _WIDTH = 10  # inches
 _DPI = 160
-_MOST_JOINED = 60
+_MOST_CALLS = 150  # of a rank; more would be a smear
 _MOST_HOLDUPS = 4
 _MOST_FOLDS = 8
 _SHORTEST_FOLD = 0.5  # seconds
@@ -54,12 +55,17 @@ class Timeline(Figure):
 
 
 def draw(trace: Trace) -> Timeline:
-    activity = Activity(trace)
-    holdups = activity.holdups()[:_MOST_HOLDUPS]
+    whole = activity = Activity(trace)
+    holdups = whole.holdups()[:_MOST_HOLDUPS]
+    cuts = (r.collectives[-_MOST_CALLS] for r in trace.ranks if len(r.collectives) > _MOST_CALLS)
+    # However long a queue is, its head stays in the picture.
+    cut = max((call.issued_at or 0 for call in cuts if not call.unfinished), default=0)
+    if cut > whole.start:
+        activity = Activity(trace, start=cut)
     lanes = len(trace.ranks)
     height = 1.1 + max(1.5, min(0.38 * lanes, 3 + 0.06 * lanes))
     figure = Timeline(figsize=(_WIDTH, height), layout="constrained", facecolor="white")
-    figure._summary = _summary(activity, holdups)
+    figure._summary = _summary(whole, holdups)
     axes, beside = figure.subplots(1, 2, width_ratios=[3, 1.15])
 
     _draw_lanes(axes, activity)
@@ -100,7 +106,7 @@ def _draw_lanes(axes: Axes, activity: Activity) -> None:
     labelled = range(0, count, 1 if count <= 16 else 4)
     axes.set_yticks(labelled, [f"rank {rank}" for rank in labelled])
     axes.set_ylim(count - 0.5, -0.5 - max(0.45, count / 25))
-    origin = "the oldest call that is kept" if activity.clipped else "the cell began"
+    origin = f"the last {_MOST_CALLS} calls began" if activity.clipped else "the cell began"
     axes.set_xlabel(f"seconds since {origin}; lines join matching calls", fontsize=9, color=_FAINT)
     axes.tick_params(labelsize=9, color=_FAINT, labelcolor=_INK)
     axes.tick_params(axis="y", length=0)
@@ -165,27 +171,24 @@ def _long_gaps(moments: list[float]) -> list[tuple[float, float]]:
 
 
 def _join_meetings(axes: Axes, activity: Activity) -> None:
-    meetings = activity.meetings()[-_MOST_JOINED:]
+    meetings = activity.meetings()
     paths = [[((c.issued_at or 0) - activity.start, c.rank) for c in calls] for calls in meetings]
-    axes.add_collection(LineCollection(paths, colors=_INK, linewidths=0.6), autolim=False)
-    if points := [point for path in paths for point in path]:
-        size = 3 if len(activity.lanes) <= 16 else 1
+    points = [point for path in paths for point in path]
+    size = 3 if len(points) <= 100 else 1.2
+    axes.add_collection(LineCollection(paths, colors=_INK, linewidths=size / 5), autolim=False)
+    if points:
         axes.plot(*zip(*points, strict=True), "o", color=_INK, markersize=size, clip_on=False)
 
-    # The first call that is still open is labelled first, then whichever others have room.
+    # The calls that are still open are labelled first, then whichever others have room.
     to_fraction = axes.transScale + axes.transLimits
     taken: list[float] = []
-    for calls, path in sorted(
-        zip(meetings, paths, strict=True), key=lambda m: not m[0][0].unfinished
-    ):
-        across = float(to_fraction.transform(path[0])[0])
-        if (
-            calls[0].seq
-            and calls[0].op != "new_group"
-            and all(abs(across - x) > 0.1 for x in taken)
-        ):
+    for call in sorted((calls[0] for calls in meetings), key=lambda call: not call.unfinished):
+        at = (call.issued_at or 0) - activity.start
+        across = float(to_fraction.transform((at, 0))[0])
+        room = all(abs(across - other) > 0.14 for other in taken)
+        if room and call.seq and call.group != GROUP_CREATION:
             taken.append(across)
-            _label(axes, f"seq {calls[0].seq}", path[0][0], _FAINT, "center")
+            _label(axes, _which(call), at, _FAINT, "center" if across < 0.8 else "right")
 
 
 def _mark_events(axes: Axes, activity: Activity) -> None:
@@ -212,21 +215,26 @@ def _mark_events(axes: Axes, activity: Activity) -> None:
 
 def _label(axes: Axes, words: str, at: float, colour: str, align: str) -> None:
     above = axes.get_xaxis_transform()
-    axes.text(at, 0.985, words, transform=above, ha=align, va="top", fontsize=8, color=colour)
+    axes.text(at, 0.985, words, transform=above, ha=align, color=colour, **_SMALL_PRINT)
 
 
 def _draw_holdups(axes: Axes, holdups: list[Holdup], room: float) -> None:
     axes.set_title("Who kept whom waiting", loc="left", fontsize=10, color=_INK)
     axes.set_axis_off()
     axes.set(xlim=(0, 1), ylim=(room, 0))
-    style: dict[str, Any] = {"fontsize": 8, "va": "top", "parse_math": False, "in_layout": False}
     if not holdups:
-        axes.text(0, 0.1, "No rank waited for another.", color=_FAINT, **style)
+        axes.text(0, 0.1, "No rank waited for another.", color=_FAINT, **_SMALL_PRINT)
     for row, holdup in enumerate(holdups):
         share = holdup.seconds / (holdups[0].seconds or 1)
         axes.barh(row + 0.8, share, height=0.12, color=_PAINTS["waiting"][0])
-        words = f"{_who(holdup):.42}\n{elapsed(holdup.seconds)}, most at {place(holdup.longest)}"
-        axes.text(0, row + 0.05, words, color=_INK, **style)
+        words = f"{_who(holdup):.42}\n{elapsed(holdup.seconds)}, most in {_which(holdup.longest)}"
+        axes.text(0, row + 0.05, words, color=_INK, **_SMALL_PRINT)
+
+
+def _which(call: Collective) -> str:
+    if call.point_to_point or call.group == GROUP_CREATION:
+        return short_name(call)
+    return f"seq {call.seq}" + ("" if call.group == DEFAULT_GROUP else f" of group {call.group}")
 
 
 def _who(holdup: Holdup) -> str:

@@ -1,13 +1,10 @@
 """The dashboard: the verdict, the controls, the grid and the tabs."""
 
-import contextvars
-import math
 import threading
 import time
-from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import DisplayHandle, display
+from IPython.display import display
 
 from ddpkit import notebook
 from ddpkit.control.feed import Feed, Glance
@@ -16,8 +13,9 @@ from ddpkit.views import overview
 from ddpkit.views.dashboard import parts
 from ddpkit.views.dashboard.board import Board
 from ddpkit.views.dashboard.controls import Controls
+from ddpkit.views.dashboard.still import Still
 from ddpkit.views.dashboard.tabs import Tabs
-from ddpkit.views.markup import note, output, style, tag
+from ddpkit.views.markup import note, style, tag
 
 _POLL = 0.15  # seconds between looks at the stamp
 _TICK = 1.0  # between refreshes when only the clocks move
@@ -34,7 +32,7 @@ class Dashboard(widgets.Box):  # type: ignore[misc]
         self._revealed_for: float | None = None  # the run whose verdict the learner asked for
         self._woken = threading.Event()
         self._drawing = threading.RLock()
-        self._still = _Still()
+        self._still = Still()
 
         self._controls = controls = Controls(feed, self._wake) if feed else None
         self._tabs = Tabs(feed, self._wake)
@@ -64,11 +62,11 @@ class Dashboard(widgets.Box):  # type: ignore[misc]
             self._wake()
 
     def __repr__(self) -> str:
+        self._catch_up()
         return overview.still_text(self._glance.trace, self._glance.report, self._hidden)
 
     def _ipython_display_(self) -> None:
-        if self._feed and not self._feed.closed:
-            self._glance = self._feed.glance()
+        self._catch_up()
         if notebook.in_kernel():
             caption = {"text/plain": "The dashboard's buttons need a running kernel."}
             display(self._repr_mimebundle_() | caption, raw=True)
@@ -78,6 +76,10 @@ class Dashboard(widgets.Box):  # type: ignore[misc]
     def _hidden(self) -> bool:
         hides = self._feed is not None and self._feed.hide_verdict
         return hides and self._revealed_for != self._glance.trace.since
+
+    def _catch_up(self) -> None:
+        if self._feed and not self._feed.closed:
+            self._glance = self._feed.glance()
 
     def _reveal_verdict(self) -> None:
         self._revealed_for = self._glance.trace.since
@@ -111,7 +113,7 @@ class Dashboard(widgets.Box):  # type: ignore[misc]
                 self._say("○ The ranks are gone, until a restart has started new ones.")
             except Exception as error:
                 parts.show(self._banner, parts.problem(error))
-                next_change = next_tick = math.inf
+                next_change = next_tick = time.monotonic() + _TICK
         self._retire()
 
     def _draw(self) -> None:
@@ -137,42 +139,3 @@ class Dashboard(widgets.Box):  # type: ignore[misc]
 
     def _say(self, words: str) -> None:
         parts.show(self._banner, tag("div", words, look="banner chip idle"))
-
-
-class _Still:
-    """A plain output under the widget, which is what a saved notebook and GitHub show.
-
-    A rule inside the widget hides it, so it appears exactly where the widget does not.
-    """
-
-    def __init__(self) -> None:
-        self._look = f"still-{id(self):x}"
-        self._handle: DisplayHandle | None = None
-        self._context = contextvars.copy_context()
-        self._shown: dict[str, Any] = {}
-        self._rests_until = 0.0
-
-    @property
-    def hiding_rule(self) -> str:
-        return tag("style", f".dk-{self._look} {{ display: none }}")
-
-    def display(self, glance: Glance, hidden: bool) -> None:
-        """Only the latest copy keeps up, so an earlier cell keeps the picture of its time."""
-        self._shown = self._bundle(glance, hidden)
-        self._handle = display(self._shown, raw=True, display_id=True)
-        self._context = contextvars.copy_context()  # it tells the kernel whose output this is
-
-    def keep_up(self, glance: Glance, hidden: bool) -> None:
-        if self._handle is None or time.monotonic() < self._rests_until:
-            return
-        if (bundle := self._bundle(glance, hidden)) != self._shown:
-            self._shown, self._rests_until = bundle, time.monotonic() + _TICK
-            self._context.run(self._handle.update, bundle, raw=True)
-
-    def _bundle(self, glance: Glance, hidden: bool) -> dict[str, Any]:
-        trace, report, _ = glance
-        picture = tag("div", overview.still_html(trace, report, hidden), look=self._look)
-        return {
-            "text/plain": overview.still_text(trace, report, hidden),
-            "text/html": output(picture),
-        }

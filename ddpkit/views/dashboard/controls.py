@@ -33,6 +33,7 @@ class Controls:
         self._seconds = widgets.FloatText(30, description="by")
         self._planted = parts.box("bar")
         self._echo = parts.html("echo")
+        parts.show(self._echo, note("Each click shows its Python call here."))
         unit = parts.html()
         parts.show(unit, "s")
         self.widget = parts.box(

@@ -52,13 +52,14 @@ class Tabs:
             "Source": _Tab(lambda glance: source.marked(glance.trace), _lines),
             "Stacks": _Tab(self._stacks, _lines),
             "Variables": feed and _Tab(lambda _: self._variables(feed), _stops),
-            "Timeline": _Tab(lambda glance: page.timeline_image(self._whole(glance))),
+            "Timeline": _Tab(lambda glance: page.timeline_image(self._whole(glance)), _ages),
             "Output": feed and _Tab(lambda g: _output(feed, g), lambda _, s: (s, feed.output())),
             "Collective": _Tab(self._collective),
         }
         self._tabs = {title: tab for title, tab in tabs.items() if tab}
         pages = {title: tab.widget for title, tab in self._tabs.items()}
         if feed:
+            parts.dressed(pages["Output"], "page tail")
             entry = parts.dressed(self._expression, "entry")
             pages["Variables"] = parts.box("stack", entry, pages["Variables"])
         self.widget = parts.dressed(widgets.Tab(list(pages.values()), titles=list(pages)), "tabs")
@@ -127,6 +128,14 @@ def _stops(glance: Glance, stamp: object) -> object:
     """Reading variables takes a rank's time, so it is not repeated while any is at work."""
     at_work = any(rank.state == "running" and rank.wakes_in is None for rank in glance.trace.ranks)
     return at_work or stamp
+
+
+def _ages(glance: Glance, stamp: object) -> object:
+    """While the ranks stay as they are, it changes each time that this has lasted twice as long."""
+    trace = glance.trace
+    changes = [rank.since or 0 for rank in trace.ranks if rank.cell is not None]
+    now = trace.now or 0
+    return stamp, int(now - max(changes, default=now)).bit_length()
 
 
 def _output(feed: Feed, glance: Glance) -> Markup:
