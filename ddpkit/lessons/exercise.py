@@ -11,7 +11,7 @@ class NotYet(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    """A call of a watched function. Tensors are nested lists."""
+    """A call of a watched function. Tensors, lists and the values of dicts are nested tuples."""
 
     arguments: tuple[Any, ...]
     result: Any
@@ -56,3 +56,10 @@ class Exercise:
 def calls_of(name: str, tallies: list[Tally]) -> list[Call]:
     """The calls of one watched function, on all ranks."""
     return [call for tally in tallies for call in tally.calls[name]]
+
+
+def numbers(value: object) -> list[float]:
+    """The numbers in an argument or a result, however the learner has packed them."""
+    if isinstance(value, tuple):
+        return [number for item in value for number in numbers(item)]
+    return [value] if isinstance(value, int | float) else []

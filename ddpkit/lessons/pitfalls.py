@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from ddpkit.lessons.exercise import Call, Exercise, NotYet, Tally, Trial, calls_of
+from ddpkit.lessons.exercise import Call, Exercise, NotYet, Tally, Trial, calls_of, numbers
 from ddpkit.words import count
 
 
@@ -18,10 +18,11 @@ def _lockstep(name: str, tallies: list[Tally]) -> list[tuple[Call, ...]]:
 
 def _logged_mean(tallies: list[Tally]) -> str:
     for calls in _lockstep("mean_loss", tallies):
-        mean = sum(call.arguments[0] for call in calls) / len(calls)
-        got = calls[0].result
-        if not isinstance(got, float) or not math.isclose(got, mean, rel_tol=1e-4):
-            raise NotYet(f"mean_loss gave rank 0 {got!r}, and the ranks' mean is {mean:.6g}.")
+        mean = sum(sum(numbers(call.arguments[:1])) for call in calls) / len(calls)
+        got = numbers(calls[0].result)
+        if len(got) != 1 or not math.isclose(got[0], mean, rel_tol=1e-4):
+            shown = ", ".join(f"{number:.6g}" for number in got) or "no number"
+            raise NotYet(f"mean_loss gave rank 0 {shown}, and the ranks' mean is {mean:.6g}.")
     return "Rank 0 got the mean of all ranks' losses."
 
 
@@ -45,10 +46,8 @@ def _validated_each(epochs: int, tallies: list[Tally]) -> str:
 
 def _gathered(tallies: list[Tally]) -> str:
     for calls in _lockstep("gather_all", tallies):
-        everyone = [value for call in calls for value in call.arguments[0]]
-        got = calls[0].result
-        if not isinstance(got, list):
-            raise NotYet("gather_all must return one tensor on rank 0.")
+        everyone = [value for call in calls for value in numbers(call.arguments[:1])]
+        got = numbers(calls[0].result)
         if len(got) != len(everyone):
             raise NotYet(
                 f"nothing hangs, but rank 0 got {count(len(got), 'value')}, and the ranks hold "
@@ -69,7 +68,7 @@ def _passed_round(tallies: list[Tally]) -> str:
     for calls in _lockstep("pass_on", tallies):
         for rank, call in enumerate(calls):
             before = (rank - 1) % len(calls)
-            if call.result != calls[before].arguments[0]:
+            if numbers(call.result) != numbers(calls[before].arguments[:1]):
                 raise NotYet(f"pass_on did not give rank {rank} the tensor of rank {before}.")
     return f"{count(len(calls_of('pass_on', tallies)), 'tensor')} went round the ring."
 
@@ -79,8 +78,8 @@ EXERCISES = {
         trials=[Trial("train()", steps=3, goal=_logged_mean)],
         watched=("mean_loss",),
         remarks={
-            ("collective-mismatch", "barrier"): "A barrier pairs only with a barrier. It cannot "
-            "stand in for another collective."
+            ("collective-mismatch", "barrier"): "A barrier cannot stand in for the call that the "
+            "other side makes."
         },
     ),
     "uneven-data": Exercise(

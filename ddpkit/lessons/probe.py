@@ -76,7 +76,7 @@ def _recording(function: Callable[..., Any], calls: list[Call]) -> Callable[...,
         # Copied first, because a collective overwrites its tensor.
         arguments = _plain(inspect.signature(function).bind(*args, **kwargs).args)
         result = function(*args, **kwargs)
-        calls.append(Call(tuple(arguments), _plain(result)))
+        calls.append(Call(arguments, _plain(result)))
         return result
 
     return record
@@ -90,7 +90,9 @@ def _restore(namespace: dict[str, Any], name: str, recording: Any) -> None:
 def _plain(value: object) -> Any:
     """A value that the kernel can read without importing torch."""
     if isinstance(value, torch.Tensor):
-        return value.tolist()
+        value = value.tolist()
+    elif isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return tuple(map(_plain, value))
     return value if isinstance(value, int | float | str) else None

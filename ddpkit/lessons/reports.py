@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import partial
 
-from ddpkit.lessons.exercise import Exercise, NotYet, Tally, Trial, calls_of
+from ddpkit.lessons.exercise import Exercise, NotYet, Tally, Trial, calls_of, numbers
 from ddpkit.words import count, ranges
 
 _EPOCHS, _SPLITS = 2, 9
@@ -13,7 +13,7 @@ _GIVING_UP = ("OutOfMemoryError", "RuntimeError", "SystemExit")
 
 
 def _evaluated(tallies: list[Tally]) -> str:
-    done = {call.arguments for call in calls_of("evaluate", tallies)}
+    done = {call.arguments[:2] for call in calls_of("evaluate", tallies)}
     for epoch in range(_EPOCHS):
         if missed := [split for split in range(_SPLITS) if (epoch, split) not in done]:
             raise NotYet(
@@ -24,7 +24,7 @@ def _evaluated(tallies: list[Tally]) -> str:
 
 
 def _validated(tallies: list[Tally]) -> str:
-    images = {call.arguments[0] for call in calls_of("score", tallies)}
+    images = {call.arguments[:1] for call in calls_of("score", tallies)}
     if len(images) < _FEWEST_IMAGES:
         raise NotYet(f"{count(len(images), 'image')} got a score, and {_FEWEST_IMAGES} are needed.")
     return f"{len(images)} of the {_IMAGES} images got a score."
@@ -34,7 +34,7 @@ def _saved(tallies: list[Tally]) -> str:
     written = [call.arguments for call in calls_of("write", tallies)]
     for save in _SAVES:
         # The notebook numbers the backbone's weights, so each value stands for one weight.
-        times = Counter(weight for when, weights in written if when == save for weight in weights)
+        times = Counter(numbers(tuple(given[1:2] for given in written if given[:1] == (save,))))
         if missed := set(range(_BACKBONE)) - times.keys():
             raise NotYet(
                 f"the checkpoint of iteration {save} lacks {len(missed)} of the backbone's "
@@ -49,7 +49,7 @@ def _saved(tallies: list[Tally]) -> str:
 
 
 def _boxes_trained(batches_with_boxes: int, tallies: list[Tally]) -> str:
-    trained = sum(bool(call.arguments[1]) for call in calls_of("box_loss", tallies))
+    trained = sum(bool(numbers(call.arguments[1:2])) for call in calls_of("box_loss", tallies))
     if trained < batches_with_boxes:
         raise NotYet(
             f"box_loss ran on {trained} of the {batches_with_boxes} batches that have boxes.",

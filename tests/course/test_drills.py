@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 import ddpkit
 from ddpkit.lessons import Drill
+from tools.refresh_notebooks import ROOT
 
 KINDS = {
     "slow-rank",
@@ -11,6 +14,8 @@ KINDS = {
     "wait-cycle",
     "rank-failed",
 }
+WORKSHOP = (ROOT / "docs" / "workshop.md").read_text(encoding="utf-8")
+ANSWER_KEY = re.findall(r"^\| (\d+) \| (\d) \| (\d) \| `(\S+)`", WORKSHOP, flags=re.MULTILINE)
 
 
 def cause_of(drill):
@@ -19,24 +24,20 @@ def cause_of(drill):
     return culprit, finding.kind
 
 
-def test_what_is_planted_is_what_the_queues_show_and_nothing_is_given_away(capsys):
-    causes = set()
-    for seed in 1, 2, 3, 5, 6, 9, 15, 25, 51:
-        drill = Drill(seed)
-        with drill.world:
-            causes.add(cause := cause_of(drill))
-            assert drill.answer(*cause).passed, seed
-        out, err = capsys.readouterr()
-        assert out.startswith("Started")
-        assert (out.count("\n"), err) == (1, "")
-    assert {kind for _, kind in causes} == KINDS
-    assert len({rank for rank, _ in causes}) >= 4
-
-
-def test_a_seed_gives_everyone_the_same_drill():
-    drill = Drill(1)
+@pytest.mark.parametrize(("seed", "world_size", "rank", "kind"), ANSWER_KEY)
+def test_the_workshops_seeds_plant_what_the_queues_show(seed, world_size, rank, kind, capsys):
+    drill = Drill(int(seed))
     with drill.world:
-        assert (drill.world.world_size, *cause_of(drill)) == (4, 0, "collective-mismatch")
+        assert drill.world.world_size == int(world_size)
+        assert cause_of(drill) == (int(rank), kind)
+        assert drill.answer(int(rank), kind).passed
+
+    out, err = capsys.readouterr()
+    assert (out.count("\n"), err) == (1, ""), "only the line that the ranks have started"
+
+
+def test_the_workshops_seeds_cover_every_kind():
+    assert {kind for *_, kind in ANSWER_KEY} == KINDS
 
 
 def test_answers_are_marked_in_parts_even_after_a_cancel():

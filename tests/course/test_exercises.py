@@ -10,7 +10,7 @@ from tests.helpers import pids, states
 
 # The kind that the starter gives, and words from the reason why the tempting fix fails.
 EXPECTED = {
-    "synced-logging": ("collective-mismatch", "A barrier pairs only with a barrier"),
+    "synced-logging": ("collective-mismatch", "A barrier cannot stand in"),
     "slow-evaluation": ("slow-rank", "wait just as long in their next collective"),
     "rank0-validation": ("slow-rank", "It only moves the wait"),
     "rank0-save": ("wait-cycle", "no timeout is long enough"),
@@ -160,6 +160,27 @@ def test_dodging_the_task_fails(exercise, code, reason):
         assert feedback.passed is False
         assert reason in repr(feedback)
         assert set(states(learner.world)) == {"idle"}
+
+
+@pytest.mark.parametrize(
+    ("exercise", "code"),
+    [
+        ("rank0-save", "def checkpoint(i): write(i, weights={'part': shard.reshape(2, 2)})"),
+        ("synced-logging", "def mean_loss(x): dist.all_reduce(x); return x.reshape(1) / 4"),
+        (
+            "skipped-syncbn",
+            "def wrap(): return DDP(Detector(), find_unused_parameters=True)\n"
+            "def total_loss(model, images, boxes):\n"
+            "    classes, predicted = model(images, True)\n"
+            "    return classes.pow(3).mean() + (len(boxes) and box_loss(predicted, boxes))",
+        ),
+    ],
+)
+def test_a_valid_fix_that_no_notebook_shows_passes(exercise, code):
+    learner = start(exercise)
+    with learner.world:
+        feedback = learner.attempt(code)
+        assert feedback.passed, feedback
 
 
 @pytest.mark.parametrize(
