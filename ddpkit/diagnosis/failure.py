@@ -6,7 +6,7 @@ from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.diagnosis.sides import describe, marks, place
 from ddpkit.diagnosis.waits import Waits
-from ddpkit.trace import Failure
+from ddpkit.trace import Failure, RankSnapshot
 from ddpkit.words import name_ranks
 
 _GUESSES = {
@@ -33,6 +33,8 @@ def find_failures(waits: Waits, explained: set[int]) -> list[Finding]:
     if len(echoes) == len(failures):
         failures = {rank: failure for rank, failure in failures.items() if rank not in explained}
         echoes = set()
+    else:
+        echoes |= {rank.rank for rank in waits.ranks if _is_unwinding(waits, rank)}
 
     causes: dict[object, dict[int, Failure]] = {}
     for rank, failure in sorted(failures.items(), key=lambda item: item[1].at or 0):
@@ -40,6 +42,13 @@ def find_failures(waits: Waits, explained: set[int]) -> list[Finding]:
             kind = failure.summary.partition(":")[0]
             causes.setdefault((kind, failure.site), {})[rank] = failure
     return [_finding(waits, cause, echoes - explained) for cause in causes.values()]
+
+
+def _is_unwinding(waits: Waits, rank: RankSnapshot) -> bool:
+    """The back end has failed its call, and the error has yet to reach the top of its code."""
+    last = rank.collectives[-1:]
+    failed = any(call.state == "failed" for call in last) and not waits.is_past(last)
+    return failed and rank.state == "running"
 
 
 def _finding(waits: Waits, failures: dict[int, Failure], echoes: set[int]) -> Finding:

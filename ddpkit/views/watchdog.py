@@ -10,8 +10,8 @@ from ddpkit.trace import DEFAULT_GROUP, Collective, Timeout, Trace
 from ddpkit.trace.watchdog import as_timeout
 from ddpkit.views.markup import output, tag
 
-# NCCL's watchdog sees neither: one waits on the store, and the other exists only on gloo.
-_UNWATCHED = ("new_group", "monitored_barrier")
+# NCCL's watchdog sees none of these: two wait on the store, and the last exists only on gloo.
+_UNWATCHED = ("init_process_group", "new_group", "monitored_barrier")
 
 
 class WatchdogLog(Displayed, str, view="watchdog"):

@@ -16,6 +16,23 @@ PROGRAMS = sorted((Path(__file__).parent / "programs").glob("*.py"))
 CORRECT = [path for path in PROGRAMS if path.stem.startswith("correct_")]
 BUGGY = [path for path in PROGRAMS if path not in CORRECT and path.stem != "job"]
 
+# What a report must say, in the user's terms.
+WORDS = {
+    "accumulation_out_of_step": "no_sync",
+    "caught_error": "rank 1 began the next forward without this backward",
+    "extra_barrier": "seq 2, where the ranks fell out of step",
+    "hidden_buffer_broadcast": "call model.module(...)",
+    "skipped_sync_batch_norm": "skipped a SyncBatchNorm layer",
+    "stuck_data_loader": "the wait is for a batch",
+    "unused_expert": "find_unused_parameters=True",
+    "using_accelerate": "inside accelerate.",
+    "using_ddp_join": "Join stands in for DDP's own collectives",
+    "using_dtensor": "inside DTensor",
+    "using_fsdp2": "inside FSDP",
+    "using_lightning": "inside lightning.",
+    "validation_on_rank_0": "gradient bucket 0 of iteration 3",
+}
+
 
 def each(paths):
     return pytest.mark.parametrize("program", paths, ids=lambda path: path.stem)
@@ -29,7 +46,8 @@ def launch(program, *args):
 @each(BUGGY)
 def test_the_bug_is_named_with_its_rank_and_line(program):
     with launch(program) as world:
-        assert_verdict(world, program)
+        report = assert_verdict(world, program)
+    assert WORDS.get(program.stem, "") in " ".join(repr(report).split())
 
 
 @each(BUGGY)

@@ -76,6 +76,14 @@ def test_a_function_that_always_hangs_fails_at_once():
     assert (result.passed, result.runs) == (False, 1)
 
 
+def test_a_run_that_does_not_end_is_no_pass_and_no_verdict(monkeypatch):
+    monkeypatch.setattr("ddpkit.checking._LEAST_PATIENCE", 0)
+    result = check("import time; time.sleep(3600)", budget=0)
+
+    assert (result.passed, result.findings) == (False, [])
+    assert "was stopped after" in result.verdict
+
+
 def test_it_says_how_much_of_the_timeout_was_used():
     result = check("ddpkit.sleep(9000 * rank)\ndist.barrier()", timeout=10_000, budget=0)
 

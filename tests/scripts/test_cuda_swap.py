@@ -7,9 +7,10 @@ PLACEMENTS = """
     import io, pickle
     from torch import nn
     assert torch.cuda.is_available()
+    if rank < 0 or not torch.cuda.is_available():
+        sys.exit("this needs a GPU")
     if torch.cuda.is_available():
-        device = "a script that has a CPU path should take it"
-        1 / 0
+        raise AssertionError("a script that has a CPU path should take it")
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)

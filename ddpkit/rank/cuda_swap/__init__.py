@@ -1,12 +1,13 @@
 """Running a script that was written for GPUs on the CPU: gloo for NCCL, the CPU for CUDA.
 
-Libraries are told the truth, that there is no GPU, and take their own CPU paths. Only the places
-where a device is named are patched. A torch function mode would catch more of them, but it is off
-inside backward, and it slows every op.
+Libraries see no GPU, and take their own CPU paths. Only the places where a device is named are
+patched. A torch function mode would catch more of them, but it is off inside backward, and it slows
+every op.
 """
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ _NEW = ["empty", "full", "ones", "tensor", "zeros"]
 
 
 def swap_cuda_for_cpu() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # there may be GPUs, only too few
     _swap_tensors()
     _swap_groups()
     swap_devices()
@@ -104,6 +106,8 @@ def _on_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given |= {"backend": dist.Backend.GLOO, "backend_options": None}
         _accept_nccl_shapes()
         say_once()
+    elif given["backend"] == dist.Backend.UNDEFINED:  # a build for CUDA would choose NCCL
+        given["backend"] = dist.Backend.GLOO
     return original(**given)
 
 

@@ -7,7 +7,7 @@ import linecache
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -101,21 +101,33 @@ def _available(original: Callable[[], bool]) -> bool:
 
 @functools.cache
 def _demands(file: str) -> set[int]:
-    """The lines of conditions on which a file asserts, raises or exits."""
+    """The lines where a file asks for a GPU, and would assert, raise or exit without one."""
+    lines: set[int] = set()
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _gives_up(node.orelse)):
+            lines.update(_true_calls(node.test, wanted=True))
+        elif isinstance(node, ast.If) and _gives_up(node.body):
+            lines.update(_true_calls(node.test, wanted=False))
+    return lines
 
-    def gives_up(block: list[ast.stmt]) -> bool:
-        match block[-1:]:
-            case [ast.Raise() | ast.Expr(ast.Call(ast.Name("exit") | ast.Attribute(attr="exit")))]:
-                return True
-        return False
 
-    return {
-        line
-        for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
-        if isinstance(node, ast.Assert | ast.If)
-        if isinstance(node, ast.Assert) or gives_up(node.body) or gives_up(node.orelse)
-        for line in range(node.test.lineno, (node.test.end_lineno or 0) + 1)
-    }
+def _gives_up(block: list[ast.stmt]) -> bool:
+    match block[-1:]:
+        case [ast.Raise() | ast.Expr(ast.Call(ast.Name("exit") | ast.Attribute(attr="exit")))]:
+            return True
+    return False
+
+
+def _true_calls(condition: ast.expr, wanted: bool) -> Iterator[int]:
+    """The lines of the queries that help the condition come out as `wanted` by being true."""
+    match condition:
+        case ast.UnaryOp(ast.Not(), operand):
+            yield from _true_calls(operand, not wanted)
+        case ast.BoolOp(values=values):
+            for value in values:
+                yield from _true_calls(value, wanted)
+        case ast.Call(ast.Attribute(attr="is_available" | "is_nccl_available")) if wanted:
+            yield condition.lineno
 
 
 def _caller() -> FrameType:
