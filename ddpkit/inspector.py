@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from ddpkit.diagnosis import Report, diagnose
 from ddpkit.trace import Trace, file
 from ddpkit.views.chrome import chrome_trace
-from ddpkit.views.page import page
 from ddpkit.views.queues import Queues
 from ddpkit.views.stacks import Stacks
 from ddpkit.views.watchdog import WatchdogLog, watchdog_log
@@ -64,6 +63,8 @@ class Inspector(ABC):
         """Write a trace for `ddpkit.load`, or to a path that ends in .html a report to read."""
         trace = self._snapshot_with_stacks()
         if file.as_path(path).suffix.lower() in (".html", ".htm"):
+            from ddpkit.views.page import page
+
             feed = self._feed()
             file.write_atomically(path, page(trace, diagnose(trace), feed.output() if feed else []))
         else:

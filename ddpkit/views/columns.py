@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ddpkit.diagnosis import Finding
 from ddpkit.diagnosis.pairing import Pairing, Position, position
-from ddpkit.trace import GROUP_CREATION, Collective, Trace
+from ddpkit.trace import Collective, Trace
 from ddpkit.views import signs
 from ddpkit.views.markup import Styled
 from ddpkit.words import name_group
@@ -51,7 +51,7 @@ class Queue:
 
     @property
     def title(self) -> str:
-        name = "new_group calls" if self.group == GROUP_CREATION else name_group(self.group)
+        name = signs.SET_UP.get(self.group) or name_group(self.group)
         return f"{name}, send/recv" if self.point_to_point else name
 
     @cached_property
@@ -70,7 +70,7 @@ class Queue:
 
     @property
     def is_current(self) -> bool:
-        recent = self.last_used >= (self.trace.since or 0) and self.group != GROUP_CREATION
+        recent = self.last_used >= (self.trace.since or 0) and self.group not in signs.SET_UP
         return self.is_open or recent
 
     def columns(self, findings: Sequence[Finding]) -> list[Column]:

@@ -1,13 +1,12 @@
 """A report as one HTML file that loads nothing and runs no script."""
 
-from base64 import b64encode
 from collections.abc import Sequence
 
 from markupsafe import Markup
 
 from ddpkit.diagnosis import Report
 from ddpkit.trace import Trace
-from ddpkit.views import overview, queues, source, stacks, watchdog
+from ddpkit.views import overview, queues, source, stacks, timeline, watchdog
 from ddpkit.views.markup import lines_html, note, panel, style, tag
 from ddpkit.words import ranges
 
@@ -24,7 +23,7 @@ def page(trace: Trace, report: Report, output: Sequence[str]) -> str:
         "Queues": queues.table(queues.Queues.of(trace)).html(),
         "Source": source.marked(trace),
         "Stacks": lines_html(stacks.merged(trace)),
-        "Timeline": timeline_image(trace) if trace.origin == "live" else "",
+        "Timeline": timeline.image(trace) if trace.origin == "live" else "",
         "Watchdog": watchdog.body(watchdog.watchdog_log(trace)),
         "Output": said(trace, output),
     }
@@ -36,15 +35,6 @@ def page(trace: Trace, report: Report, output: Sequence[str]) -> str:
     )
     head = tag("head", _HEAD, tag("title", title), style("views.css", "source.css"))
     return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
-
-
-def timeline_image(trace: Trace) -> Markup:
-    from ddpkit.views.timeline import draw
-
-    figure = draw(trace)
-    png, size = figure._repr_png_()
-    image = Markup('<img class="dk-figure" width="{}" alt="{}" src="data:image/png;base64,{}">')
-    return image.format(size["width"], repr(figure), b64encode(png).decode())
 
 
 def said(trace: Trace, output: Sequence[str]) -> Markup:

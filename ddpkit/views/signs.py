@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ddpkit.trace import Collective, RankSnapshot, Trace
+from ddpkit.trace import GROUP_CREATION, STARTUP, Collective, RankSnapshot, Trace
 from ddpkit.views.markup import Styled
 from ddpkit.words import duration, ranges
 
@@ -27,6 +27,9 @@ FAILED = Sign("✗", "failed", "failed")
 BLAMED = Sign("!", "odd one out", "failed")
 NOT_ISSUED = Sign("·", "not issued", "")
 NO_RECORD = Sign("?", "no record", "")
+
+# Queues of calls that set groups up. They move no data, and belong to no process group.
+SET_UP = {GROUP_CREATION: "new_group calls", STARTUP: "start-up"}
 
 _CALLS = {"finished": FINISHED, "upcoming": UPCOMING, "failed": FAILED}
 _RANKS = {
@@ -64,7 +67,13 @@ def gap_sign(trace: Trace, rank: int, peers: Collective) -> Sign:
 
 
 def rank_sign(rank: RankSnapshot) -> Sign:
-    return Sign("⊘", rank.unresponsive, "silent") if rank.unresponsive else _RANKS[rank.state]
+    if rank.unresponsive:
+        return Sign("⊘", rank.unresponsive, "silent")
+    return _RANKS[rank.state]._replace(word=state_word(rank))
+
+
+def state_word(rank: RankSnapshot) -> str:
+    return f"probably {rank.state}" if rank.inferred else rank.state
 
 
 def short_name(call: Collective, relative: bool = False) -> str:

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
 from markupsafe import Markup
+from pygments import highlight
+from pygments.formatters.html import HtmlFormatter
+from pygments.lexers.python import PythonLexer
 
 from ddpkit.trace import Site, Trace
 from ddpkit.views.markup import Line, Styled, markup, note, tag
@@ -66,10 +69,6 @@ def _labels(marks: _Marks) -> Line:
 
 @lru_cache(maxsize=16)
 def _highlighted(source: str) -> list[Markup]:
-    from pygments import highlight
-    from pygments.formatters import HtmlFormatter
-    from pygments.lexers import PythonLexer
-
     formatter = HtmlFormatter(nowrap=True, classprefix="dk-t")
     html = highlight(source.rstrip(), PythonLexer(stripnl=False), formatter) if source else ""
     return [Markup(line) for line in html.split("\n")[:-1]]

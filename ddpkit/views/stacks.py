@@ -48,7 +48,7 @@ _Paths = dict[int, list[Site]]
 
 
 def _stack(rank: RankSnapshot) -> tuple[Site, ...]:
-    """A rank that cannot be asked may have moved since it was seen. Its call is then more recent."""
+    """A rank that cannot be asked may have moved since it was seen. Its call is more recent."""
     call = next(iter(rank.awaited), None)
     if call and call.site and (not rank.stack or rank.unresponsive):
         return rank.stack if user_site(rank.stack) == call.site else (call.site, *call.callers)

@@ -8,7 +8,7 @@ from ddpkit.diagnosis.sides import describe, place
 from ddpkit.diagnosis.waits import Waits
 from ddpkit.trace import Collective, RankSnapshot, Trace
 from ddpkit.views.markup import markup, tag
-from ddpkit.views.signs import rank_sign
+from ddpkit.views.signs import rank_sign, state_word
 from ddpkit.words import duration, name_ranks
 
 
@@ -35,7 +35,7 @@ def _alike(trace: Trace, ranks: Iterable[int] | None) -> dict[str, list[int]]:
 
 def doing(rank: RankSnapshot) -> str:
     """Its state with the seq, as ranks on different iterations stand on the same line."""
-    words: str = rank.state
+    words = state_word(rank)
     if rank.failure:
         words += f", {rank.failure.summary.partition(chr(10))[0]}"
     elif rank.state == "waiting":

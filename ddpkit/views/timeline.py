@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from io import BytesIO
 from itertools import pairwise
 from typing import Any
 
 import numpy
+from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -14,10 +16,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ddpkit.diagnosis.sides import place
-from ddpkit.trace import DEFAULT_GROUP, GROUP_CREATION, Collective, Trace
+from ddpkit.trace import DEFAULT_GROUP, Collective, Trace
 from ddpkit.views.activity import Activity, Holdup, Kind, covered, union
 from ddpkit.views.markup import Table
-from ddpkit.views.signs import elapsed, short_name
+from ddpkit.views.signs import SET_UP, elapsed, short_name
 from ddpkit.words import name_ranks
 
 # Later kinds are drawn over earlier ones. Hatching tells them apart without colour.
@@ -74,6 +76,13 @@ def draw(trace: Trace) -> Timeline:
     _mark_events(axes, activity)
     _draw_holdups(beside, holdups, room=_MOST_HOLDUPS * max(1, (height - 1.1) / 2))
     return figure
+
+
+def image(trace: Trace) -> Markup:
+    figure = draw(trace)
+    png, size = figure._repr_png_()
+    element = Markup('<img class="dk-figure" width="{}" alt="{}" src="data:image/png;base64,{}">')
+    return element.format(size["width"], repr(figure), b64encode(png).decode())
 
 
 def _draw_lanes(axes: Axes, activity: Activity) -> None:
@@ -186,7 +195,7 @@ def _join_meetings(axes: Axes, activity: Activity) -> None:
         at = (call.issued_at or 0) - activity.start
         across = float(to_fraction.transform((at, 0))[0])
         room = all(abs(across - other) > 0.14 for other in taken)
-        if room and call.seq and call.group != GROUP_CREATION:
+        if room and call.seq and call.group not in SET_UP:
             taken.append(across)
             _label(axes, _which(call), at, _FAINT, "center" if across < 0.8 else "right")
 
@@ -232,7 +241,7 @@ def _draw_holdups(axes: Axes, holdups: list[Holdup], room: float) -> None:
 
 
 def _which(call: Collective) -> str:
-    if call.point_to_point or call.group == GROUP_CREATION:
+    if call.point_to_point or call.group in SET_UP:
         return short_name(call)
     return f"seq {call.seq}" + ("" if call.group == DEFAULT_GROUP else f" of group {call.group}")
 

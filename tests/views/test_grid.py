@@ -1,8 +1,10 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import ddpkit
 from ddpkit.explaining import read
 from ddpkit.views.grid import lay_out
 from tests.views.programs import LATE
@@ -91,3 +93,16 @@ def test_a_log_never_claims_what_a_silent_rank_did():
     assert rows(text)["rank 0"] == ["? no record"]
     assert rows(text)["ranks 1-3"] == ["… all_reduce", "+7 more"]
     assert "for rank 0" not in text
+
+
+def test_a_wait_that_is_only_inferred_says_so(stuck):
+    trace = stuck.snapshot()
+    unsure = replace(trace, ranks=tuple(replace(r, inferred=r.rank == 2) for r in trace.ranks))
+    assert "rank 2: probably waiting in barrier" in repr(unsure)
+
+
+def test_a_scripts_start_up_leaves_the_grid_once_it_is_over(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import torch.distributed as d\nd.init_process_group('gloo')\nd.barrier()")
+    with ddpkit.launch(script, nproc=2, paused=True) as world:
+        assert [block.title for block in lay_out(world.snapshot()).blocks] == ["default group"]

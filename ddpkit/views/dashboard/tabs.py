@@ -12,7 +12,7 @@ from markupsafe import Markup
 from ddpkit.control.feed import Feed, Glance
 from ddpkit.diagnosis.pairing import Position
 from ddpkit.trace import Trace
-from ddpkit.views import collective, comparison, page, source, stacks
+from ddpkit.views import collective, comparison, page, source, stacks, timeline
 from ddpkit.views.dashboard import parts
 from ddpkit.views.markup import lines_html, note
 
@@ -52,7 +52,7 @@ class Tabs:
             "Source": _Tab(lambda glance: source.marked(glance.trace), _lines),
             "Stacks": _Tab(self._stacks, _lines),
             "Variables": feed and _Tab(lambda _: self._variables(feed), _stops),
-            "Timeline": _Tab(lambda glance: page.timeline_image(self._whole(glance)), _ages),
+            "Timeline": _Tab(lambda glance: timeline.image(self._whole(glance)), _ages),
             "Output": feed and _Tab(lambda g: _output(feed, g), lambda _, s: (s, feed.output())),
             "Collective": _Tab(self._collective),
         }
