@@ -9,11 +9,12 @@ dependencies:
   - cloudpickle >=3
   - ipywidgets >=8.1
   - jupyterlab >=4.2
+  - markupsafe >=2.1
   - matplotlib-base >=3.8
   - nest-asyncio2 >=1.7
-  - tqdm
-  - hatchling >=1.27
-  - editables
+  - numpy >=1.23
+  - pygments >=2.15
+  - tqdm >=4.66
   - pip
   - pip:
       - --editable .

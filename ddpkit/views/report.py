@@ -64,8 +64,10 @@ def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:
     for file, marks in by_file.items():
         if file is None:
             lines += [f"  {_label(mark)} (line unknown)" for mark in marks]
+        elif source := sources.get(file):
+            lines += _excerpt(file, source.splitlines(), marks)
         else:
-            lines += _excerpt(file, sources.get(file, "").splitlines(), marks)
+            lines += [f"  {mark.site}  <- {_label(mark)}" for mark in marks]
     if len(finding.sites) > _MOST_MARKS:
         lines.append(f"  and {len(finding.sites) - _MOST_MARKS} more lines")
     for label, sentences in ("seen:", finding.seen), ("likely:", finding.likely):
