@@ -8,6 +8,7 @@ named `using_*` each plant a hang in one feature of torch, or in one framework.
 from pathlib import Path
 
 import pytest
+import torch
 
 import ddpkit
 from tests.corpus.verdicts import assert_clean, assert_verdict
@@ -39,6 +40,8 @@ def each(paths):
 
 
 def launch(program, *args):
+    if "fully_shard" in program.read_text() and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on the CPU")
     nproc = 3 if program.stem.startswith("using_") else 4  # each rank imports the framework
     return ddpkit.launch(program, nproc, args, backend="gloo", fast_forward=True)
 

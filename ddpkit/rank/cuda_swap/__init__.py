@@ -125,7 +125,7 @@ def _accept_nccl_shapes() -> None:
 
 
 def _mesh(
-    original: Callable[..., None], mesh: Any, device_type: str, *args: Any, **kwargs: Any
+    original: Callable[..., None], mesh: Any, /, device_type: str, *args: Any, **kwargs: Any
 ) -> None:
     if _is_cuda(device_type):
         device_type = "cpu"
