@@ -62,7 +62,8 @@ def test_both_compilers_still_know_the_patched_functions(script, launch):
             return padded(x).to("cuda") * (2 if torch.cuda.is_available() else 1)
 
         compiled = torch.compile(placed, backend="aot_eager", fullgraph=True)
-        for function in torch.jit.script(padded), compiled:
+        scripted = [torch.jit.script(padded)] if hasattr(torch.jit, "script") else []
+        for function in compiled, *scripted:
             assert function(torch.zeros(2)).tolist() == [3, 3]
     """)
     assert_clean(launch(name, 1))
