@@ -21,6 +21,8 @@ _SHORTENED = [NOTEBOOKS, Path(sysconfig.get_path("purelib")), ROOT]  # the longe
 
 def refresh(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
+    if not any(cell.cell_type == "code" for cell in notebook.cells):
+        return
     NotebookClient(
         notebook,
         timeout=300,
