@@ -6,9 +6,9 @@ Prints medians with their range, and the ratio of the medians. Run it on an idle
 """
 
 import argparse
+import collections
 import contextlib
 import io
-import json
 import statistics
 import subprocess
 import sys
@@ -23,17 +23,15 @@ import ddpkit
 TORCHRUN = [sys.executable, str(Path(__file__).parents[1] / "tests" / "torchrun.py")]
 
 FIRST_CALL = "dist.all_reduce(torch.ones(1))"
-TIMED = """
-def timed(work, times):
-    import statistics, time
-    laps = []
-    for _ in range(times):
-        start = time.perf_counter()
-        work()
-        laps.append(time.perf_counter() - start)
-    return statistics.mean(laps[times // 5 :])
+BURST = """
+def burst():
+    import time
+    work()
+    start = time.perf_counter()
+    for _ in range(times): work()
+    return (time.perf_counter() - start) / times
 """
-TINY = TIMED + "x = torch.zeros(1)\nresult = timed(lambda: dist.all_reduce(x), 5000)"
+TINY = BURST + "x, times = torch.zeros(1), 300\nwork = lambda: dist.all_reduce(x)"
 MODEL = """
 net = torch.nn.Sequential(*[torch.nn.Linear(384, 384) for _ in range(8)])
 model = torch.nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1)
@@ -43,18 +41,27 @@ def iteration():
     model(batch).square().mean().backward()
     optimizer.step()
 """
-ITERATION = TIMED + MODEL + "result = timed(iteration, 150)"
+ITERATION = BURST + MODEL + "work, times = iteration, 8"
+BURSTS_ON_DEMAND = """
+first = dist.get_rank() == 0
+if first: print('report 0', flush=True)
+for _ in range({bursts}):
+    if first: input()
+    dist.barrier()
+    result = burst()
+    if first: print('report', result, flush=True)
+"""
 TRAINED = MODEL + "iteration(); dist.barrier()"
 
 
 @contextlib.contextmanager
 def reporting(command):
-    """Yields the process, the seconds until it reported, and what it reported."""
+    """Yields the process and the seconds until it reported."""
     start = time.perf_counter()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, text=True, **pipes) as process:
-        line = next(line for line in process.stdout if line.startswith("report "))
-        yield process, time.perf_counter() - start, json.loads(line.removeprefix("report "))
+        next(line for line in process.stdout if line.startswith("report "))
+        yield process, time.perf_counter() - start
 
 
 @contextlib.contextmanager
@@ -79,13 +86,8 @@ def in_a_new_python(ranks, code):
 
 
 def seconds_to_report(launch):
-    with launch as (_, seconds, _):
+    with launch as (_, seconds):
         return seconds
-
-
-def reported(launch):
-    with launch as (_, _, value):
-        return value
 
 
 def family(process):
@@ -93,7 +95,7 @@ def family(process):
 
 
 def memory(launch):
-    with launch as (process, _, _):
+    with launch as (process, _):
         return sum(p.memory_full_info().pss for p in family(psutil.Process(process.pid))) / 1e6
 
 
@@ -106,10 +108,24 @@ def lap(work, times=1):
     return statistics.median(laps)
 
 
-def result_in_world(code, mode):
-    with ddpkit.spawn(2, backend="gloo", mode=mode) as world:
-        world.run(code)
-        return world.eval("result")
+def take_turns(name, code, bursts=20):
+    """All three stay up and run short bursts in turn, so that drift hits them alike."""
+    with contextlib.ExitStack() as stack:
+        script = code + BURSTS_ON_DEMAND.format(bursts=bursts)
+        job, _ = stack.enter_context(under_torchrun(2, script))
+        worlds = [
+            stack.enter_context(ddpkit.spawn(2, "gloo", mode=m)) for m in ("guard", "observe")
+        ]
+        for world in worlds:
+            world.run(code)
+        laps = collections.defaultdict(list)
+        for _ in range(bursts):
+            print(file=job.stdin, flush=True)
+            laps[f"torchrun {name}"].append(float(job.stdout.readline().split()[1]))
+            for world in worlds:
+                world.run("result = burst()")
+                laps[f"{name}-{world.mode}"].append(world.eval("result"))
+    return {figure: statistics.median(values) for figure, values in laps.items()}
 
 
 def restart():
@@ -191,12 +207,12 @@ def diagnose_large():
 
 PEERS = {
     "torchrun start": lambda: seconds_to_report(under_torchrun(4, FIRST_CALL)),
-    "torchrun iteration": lambda: reported(under_torchrun(2, ITERATION)),
-    "torchrun all_reduce": lambda: reported(under_torchrun(2, TINY)),
+    "torchrun ddp": lambda: take_turns("ddp", ITERATION),
+    "torchrun tiny": lambda: take_turns("tiny", TINY),
     "torchrun memory": lambda: memory(under_torchrun(4, TRAINED)),
     "ipyparallel cell": ipyparallel_cell,
 }
-# name: (measure, unit, peer, target). The target is a ratio if there is a peer.
+# (measure, unit, peer, target). With a peer the target is a ratio; some peers measure both.
 FIGURES = {
     "start": (
         lambda: seconds_to_report(in_a_new_python(4, FIRST_CALL)),
@@ -214,10 +230,10 @@ FIGURES = {
     "empty-cell": (empty_cell, "ms", "ipyparallel cell", 0.5),
     "step": (lambda: step(0), "ms", "ipyparallel cell", 0.5),
     "step-after-5000": (lambda: step(5000), "ms", "ipyparallel cell", 0.5),
-    "ddp-guard": (lambda: result_in_world(ITERATION, "guard"), "ms", "torchrun iteration", 1.1),
-    "ddp-observe": (lambda: result_in_world(ITERATION, "observe"), "ms", "torchrun iteration", 1.1),
-    "tiny-guard": (lambda: result_in_world(TINY, "guard"), "ms", "torchrun all_reduce", 1.5),
-    "tiny-observe": (lambda: result_in_world(TINY, "observe"), "ms", "torchrun all_reduce", 1.5),
+    "ddp-guard": (None, "ms", "torchrun ddp", 1.1),
+    "ddp-observe": (None, "ms", "torchrun ddp", 1.1),
+    "tiny-guard": (None, "ms", "torchrun tiny", 1.5),
+    "tiny-observe": (None, "ms", "torchrun tiny", 1.5),
     "memory": (lambda: memory(in_a_new_python(4, TRAINED)), "MB", "torchrun memory", 0.5),
     "cpu-idle": (lambda: cpu_at_rest(""), "%", None, 2),
     "cpu-paused": (lambda: cpu_at_rest(FIRST_CALL, paused=True), "%", None, 2),
@@ -248,14 +264,18 @@ def main():
     measures = {}
     for name, (measure, _, peer, _) in figures.items():
         measures |= {peer: PEERS[peer], name: measure} if peer else {name: measure}
-    samples = {name: [] for name in measures}
+    samples = collections.defaultdict(list)
     for _ in range(options.rounds):
         for name, measure in measures.items():
+            if measure is None:
+                continue
             with (
                 contextlib.redirect_stdout(io.StringIO()),
                 contextlib.redirect_stderr(io.StringIO()),
             ):
-                samples[name].append(measure())
+                value = measure()
+            for figure, sample in (value if isinstance(value, dict) else {name: value}).items():
+                samples[figure].append(sample)
 
     print("| Figure | ddpkit | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|")
     for name, (_, unit, peer, target) in figures.items():

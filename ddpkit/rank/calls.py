@@ -109,7 +109,7 @@ class Ledger:
             iteration=call.iteration or None,
         )
 
-    def issue(self, call: Call) -> None:
+    def issue(self, call: Call, started: bool) -> None:
         description = call.description
         if not self._journal.is_recent(description.note):
             note = (description.fields, description.group.members)
@@ -123,6 +123,8 @@ class Ledger:
         elif call.peer >= 0:
             self._take_turn(call)
         call.issued_at = time.monotonic()
+        if started:
+            call.state, call.started_at = STARTED, call.issued_at
         self.unfinished[call.id] = call
         self.write(call)
 

@@ -31,8 +31,7 @@ class DeviceWatcher:
 
     def pass_on(self, call: Call, op: Op, redispatch: Callable[[], Any]) -> Any:
         with self._flow.status.lock:
-            self._flow.issue(call)
-            self._flow.ledger.start(call)
+            self._flow.issue(call, started=True)
             self._watched[call] = lambda: False  # set-up and barriers block the host in the launch
             if self._thread is None:
                 self._thread = threading.Thread(target=self._poll, name="ddpkit-gpu", daemon=True)

@@ -31,7 +31,7 @@ class Flow:
         self._side_threads: set[threading.Thread] = set()
         internals.wrap_future_wait(self._wait_for_future)
 
-    def issue(self, call: Call) -> None:
+    def issue(self, call: Call, started: bool) -> None:
         """Record the call, and leave its launch to the caller."""
         with self.status.lock:
             if self.ledger.is_full:
@@ -41,16 +41,15 @@ class Flow:
                 self.status.block(lambda: not self.guard.frozen)
             if not acts_for_main():
                 self._side_threads.add(threading.current_thread())
-            self.ledger.issue(call)
+            self.ledger.issue(call, started)
 
     def submit(self, call: Call, guarded: bool = False) -> None:
         """Issue and launch. A call that moves no data can be `guarded` in either mode."""
         with self.status.lock:
-            self.issue(call)
-            if guarded or self.guarded:
+            self.issue(call, started=not (guarded or self.guarded))
+            if call.state == HELD:
                 self.guard.hold(call)
                 return
-            self.ledger.start(call)
         self._launch(call)
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
@@ -151,11 +150,11 @@ class Flow:
     def _watch_from_afar(self, call: Call, work: Any) -> None:
         launcher = threading.get_ident()
 
-        def on_done(_: object) -> None:
+        def on_done(future: Any) -> None:
             if call.promises and threading.get_ident() == launcher:
-                _in_background(self._watch, call, True)  # the user's callbacks may block
+                _in_background(self._watch, call, future)  # the user's callbacks may block
             else:
-                self._watch(call, True)
+                self._watch(call, future)
 
         try:
             future = None if call.description.record.point_to_point else work.get_future()
@@ -166,10 +165,11 @@ class Flow:
         else:
             future.add_done_callback(on_done)
 
-    def _watch(self, call: Call, by_future: bool = False) -> None:
+    def _watch(self, call: Call, future: Any = None) -> None:
         assert call.work is not None
+        wait = call.work.wait if future is None else future.value
         try:
-            (call.work.get_future() if by_future else call.work).wait()
+            wait()
         except Exception as error:
             self.finish(call, error)
         else:

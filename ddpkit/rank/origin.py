@@ -81,12 +81,16 @@ def hooked_bucket() -> int | None:
 
 def acts_for_main() -> bool:
     """This is the cell's thread, or a device thread that runs its backward pass."""
-    return threading.current_thread() is threading.main_thread() or internals.graph_task_id() >= 0
+    return _on_main_thread() or internals.graph_task_id() >= 0
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def _calling_frames() -> list[FrameType]:
     stack = list(frames.cell_frames(sys._getframe(2)))
-    if threading.current_thread() is not threading.main_thread() and acts_for_main():
+    if not _on_main_thread() and acts_for_main():
         stack += frames.cell_frames(frames.main_frame())
     return stack
 

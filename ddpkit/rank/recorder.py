@@ -87,8 +87,7 @@ class Recorder:
             call = self._reader.read(op, args, op.named(args), self._reader.origins.current())
             self._backend = self._backend or str(dist.get_backend())
             self._reap(oldest_only=True)
-            self._ledger.issue(call)
-            self._ledger.start(call)
+            self._ledger.issue(call, started=True)
             self._last_call = time.monotonic()
             return call
         return None

@@ -29,6 +29,7 @@ from ddpkit.trace import STARTUP
 from ddpkit.wire.journal import FINISHED
 
 EVAL_THREAD = "ddpkit-eval"
+_Issuer = tuple[int, bool]  # the thread that issued a call, and whether in inference mode
 
 
 class Tap:
@@ -71,26 +72,29 @@ class Tap:
         if op.name == "monitored_barrier":
             return self._monitored_barrier(call, named["timeout"] / 1000)
 
-        call.launch = partial(
-            self._launch, op, keyset, args, call, torch.is_inference_mode_enabled()
-        )
+        issuer = (threading.get_ident(), torch.is_inference_mode_enabled())
+        call.launch = partial(self._launch, op, keyset, args, call, issuer)
         self._flow.submit(call)
         if call.blocking or call.error:
             self._flow.wait(call)
         elif origin.issuer == GRADIENTS:
             # The reducer waits for its buckets in C++, unseen, in a callback queued after this one.
             internals.after_backward(partial(self._flow.wait, call))
-        if call.work is not None and not named.get("async_op", True):
+        # A stand-in shows its caller's wait. These callers' waits are over, or seen to above.
+        by_reducer = origin.issuer == GRADIENTS and not origin.in_comm_hook
+        if call.work is not None and (by_reducer or not named.get("async_op", True)):
             return op.result(args, call.work.boxed())
         return op.result(args, StandIn(self._flow, call).boxed())
 
     def _launch(
-        self, op: Op, keyset: Any, args: tuple[Any, ...], call: Call, inference: bool, peer: int
+        self, op: Op, keyset: Any, args: tuple[Any, ...], call: Call, issuer: _Issuer, peer: int
     ) -> dist.Work | None:
-        if op is self._reader.ops["recv_any_source_"] and peer >= 0:
+        thread, inference = issuer
+        if peer >= 0 and op is self._reader.ops["recv_any_source_"]:
             source = call.description.group.members.index(peer)
             op, args = self._reader.ops["recv_"], (*args[:2], source, *args[2:])
-        # This may be another thread than the one that issued the call.
+        if threading.get_ident() == thread and torch.is_inference_mode_enabled() == inference:
+            return op.work_in(op.overload.redispatch(keyset, *args))
         with torch.inference_mode() if inference else torch.no_grad():
             return op.work_in(op.overload.redispatch(keyset, *args))
 
