@@ -3,8 +3,10 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -99,8 +101,7 @@ class _Check:
         self._runs = 0
 
     def run(self, seed: int) -> CheckResult:
-        hidden = False if notebook.in_kernel() else None  # None: unless on a terminal
-        with tqdm(desc="Checking", unit="run", total=1, leave=False, disable=hidden) as progress:
+        with _progress_bar() as progress:
             done = [Trial("undisturbed")]
             first = self._try(done[0], _LEAST_PATIENCE)
             if first.failed:
@@ -156,6 +157,14 @@ class _Check:
             schedule=trial.schedule(),
             replay=result.tell_replay(trial, self._settings, self._cell.script),
         )
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Any]:
+    hidden = False if notebook.in_kernel() else None  # None: unless on a terminal
+    with tqdm(desc="Checking", unit="run", total=1, leave=False, disable=hidden) as progress:
+        yield progress
+        progress.total = progress.n  # in a notebook, a bar that stops short stays, and turns red
 
 
 def _is_our_doing(trial: Trial, report: Report) -> bool:

@@ -16,7 +16,13 @@ from ddpkit.wire.messages import Pace, Run
 
 _SLICE = 0.05
 # Of these, the report says all that a traceback would.
-_PLAIN_ERRORS = ("ImportError", "ModuleNotFoundError", "SystemExit", "UsageError", "RendezvousError")
+_PLAIN_ERRORS = (
+    "ImportError",
+    "ModuleNotFoundError",
+    "SystemExit",
+    "UsageError",
+    "RendezvousError",
+)
 
 
 class Unattended:
@@ -53,7 +59,9 @@ class Unattended:
         console = Console(self.session.crew)
         console.show(final=True)
         trace = self.session.trace()
-        errors = [rank.failure.summary for rank in trace.ranks if rank.state == "failed" and rank.failure]
+        errors = [
+            rank.failure.summary for rank in trace.ranks if rank.state == "failed" and rank.failure
+        ]
         if not all(error.startswith(_PLAIN_ERRORS) for error in errors):
             print(console.take_tracebacks(), end="\n\n", file=sys.stderr, flush=True)
 

@@ -43,7 +43,9 @@ def find(waits: Waits, patient: bool = False) -> list[Finding]:
         doomed = overdue.rank in then.stuck or any(then.is_gone(rank, cell) for rank in absent)
         if doomed or then.need(overdue).mismatched:
             if not mismatches and not deadlocks:
-                deadlocks = _deadlocks(then, [], patient) or find_missing(then, patient, expiry.overdue)
+                deadlocks = _deadlocks(then, [], patient) or find_missing(
+                    then, patient, expiry.overdue
+                )
         elif finding := find_slow(then, expiry):
             slow.setdefault(tuple((*mark.ranks, mark.site) for mark in finding.sites), finding)
 

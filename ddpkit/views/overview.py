@@ -58,7 +58,7 @@ def state_of(trace: Trace, rank: RankSnapshot) -> Styled:
     sign = rank_sign(rank)
     if rank.unresponsive or trace.now is None or rank.since is None:
         return sign.on()
-    if rank.wakes_in is not None:
+    if rank.wakes_in is not None and rank.state == "delayed":
         left = "for ever" if math.isinf(rank.wakes_in) else f"{math.ceil(rank.wakes_in):,} s to go"
         return sign.on(f"{sign.word}, {left}")
     lasted = trace.now - rank.since

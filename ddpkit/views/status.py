@@ -58,7 +58,9 @@ def _words(waits: Waits, rank: RankSnapshot) -> str:
         words += f", for {name_ranks(absent)},"
     if rank.site and rank.state != "idle":
         words += f" at {rank.site}"
-    if rank.wakes_in is not None:
+    if rank.wakes_in is not None and rank.state == "running":
+        words += ", in ddpkit.sleep"
+    elif rank.wakes_in is not None:
         forever = rank.wakes_in == float("inf")
         words += ", for ever" if forever else f", {duration(rank.wakes_in)} to go"
     return f"{words}, {rank.unresponsive}" if rank.unresponsive else words
