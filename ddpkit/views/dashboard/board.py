@@ -1,5 +1,6 @@
 """The grid as widgets. They are reused from one refresh to the next, so no click is lost."""
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
@@ -92,6 +93,7 @@ class _Slot:
             look += " inert"
         elif cell.position == picked:
             look += " picked"
-        self.widget.description = styled.text
-        self.widget.tooltip = "Show this call on every rank" if cell.position else ""
+        # A narrow button cuts off its end, and the number is what tells buckets apart.
+        self.widget.description = re.sub(r"all_reduce \((bucket \d+)\)", r"\1", styled.text)
+        self.widget.tooltip = f"{styled.text}. Click to see it on every rank" * bool(cell.position)
         parts.dressed(self.widget, look)
