@@ -9,6 +9,7 @@ from ddpkit.control.crew import Crew
 from ddpkit.diagnosis.live import find
 from ddpkit.diagnosis.pairing import position
 from ddpkit.diagnosis.waits import Waits
+from ddpkit.errors import StateError
 from ddpkit.trace import Collective, Expiry, RankSnapshot, Trace
 from ddpkit.trace.watchdog import as_timeout
 from ddpkit.wire.messages import Wake
@@ -30,7 +31,8 @@ class Monitor:
         self._known: set[object] = set()  # the findings from before the user's latest move
         self._excused_until = 0.0  # a call from before a timeout does not time out again
         self._missed: set[tuple[int, int]] = set()
-        self._thread = threading.Thread(target=self._watch, name="ddpkit-monitor", daemon=True)
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="ddpkit-monitor", daemon=True)
         self._thread.start()
 
     @property
@@ -38,6 +40,11 @@ class Monitor:
         """No rank can move by itself, or a new finding has had its time to be completed."""
         if not self._crew.alive:
             return True
+        if self._error:
+            raise StateError(
+                f"ddpkit has stopped watching this world ({self._error!r}), which is a bug in "
+                "ddpkit. world.restart() starts fresh ranks."
+            ) from self._error
         ripe = (self._is_ripe(key) for key in self._found_at if key not in self._known)
         return self._examined == self._crew.stirs and (self._quiet or any(ripe))
 
@@ -81,6 +88,13 @@ class Monitor:
 
     def _is_ripe(self, key: object) -> bool:
         return time.monotonic() - self._found_at[key] >= self._crew.settings.grace
+
+    def _run(self) -> None:
+        try:
+            self._watch()
+        except Exception as error:  # or every caller would wait for ever
+            self._error = error
+            raise
 
     def _watch(self) -> None:
         crew, interval = self._crew, _SOONEST

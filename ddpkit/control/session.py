@@ -88,11 +88,10 @@ class Session:
             self.monitor.acknowledge()
             if pace.how in ("resume", "run to", "scout"):
                 self.monitor.restart_clocks()
-            busy = [rank for rank in ranks if self.crew.links[rank].busy]
             # A pause that is aimed only at idle ranks is for their next cell, until a resume.
-            if pace.how != "resume" and (busy or pace.how != "pause"):
-                ranks = busy
-            self.crew.send(ranks, pace)
+            all_idle = not any(self.crew.links[rank].busy for rank in ranks)
+            if_idle = pace.how == "resume" or (pace.how == "pause" and all_idle)
+            self.crew.send(ranks, replace(pace, if_idle=if_idle))
 
     def plant(self, fault: Fault) -> None:
         with self.crew.lock:

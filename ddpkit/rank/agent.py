@@ -120,7 +120,9 @@ class Agent:
                     self._gate.begin_cell(frames.label(command.file), command.paused)
                 self._runs.put(command)
             case m.Pace():
-                self._gate.set_pace(command)
+                with self._status.lock:
+                    if self._busy or command.if_idle:
+                        self._gate.set_pace(command)
                 if command.how == "pause":
                     self._nag(lambda: self._gate.wants_pause, after=_PAUSE_GRACE)
             case m.Wake(nap):

@@ -74,6 +74,7 @@ class Pace:
 
     how: Literal["resume", "pause", "step", "step line", "run to", "scout"]
     place: Place | None = None
+    if_idle: bool = False  # it holds for the next cell. Otherwise it ends with the running one
 
 
 @dataclass(frozen=True)

@@ -233,3 +233,10 @@ def test_a_pause_outlasts_a_cell_only_if_it_was_aimed_at_idle_ranks(spawn):
     world.pause(0)
     world.run("dist.barrier()")
     assert states(world) == ["paused", "waiting"]
+
+
+def test_a_move_that_arrives_after_the_cell_has_ended_is_dropped(spawn):
+    world = spawn(1)
+    world.run_to(op="barrier")
+    world.run("dist.barrier()")
+    assert states(world) == ["idle"]

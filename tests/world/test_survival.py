@@ -219,3 +219,14 @@ def test_nothing_outlives_the_process_that_spawned_it(tmp_path, end):
     eventually(lambda: all(is_gone(process.pid) for process in family))
     assert [path for path in tmp_path.rglob("*") if "torchinductor" not in path.name] == []
     assert not any(map(os.path.exists, mapped))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_fault_in_the_monitor_is_an_error_and_not_a_hang(spawn, monkeypatch):
+    world = spawn(1)
+    with monkeypatch.context() as patch:
+        patch.setattr("ddpkit.control.monitor.find", lambda waits: 1 / 0)
+        with pytest.raises(ddpkit.StateError, match="ZeroDivisionError"):
+            world.run("dist.barrier()")
+    world.restart()
+    assert world.run("dist.barrier()").ranks[0].state == "idle"
