@@ -76,7 +76,7 @@ class Foreground:
         with session.crew.lock:
             any_finding = session.monitor.has_findings
         if not any_finding:
-            _say_who_is_awaited(trace)
+            _say_who_is_awaited(session.trace(brief=True))
             return ""
         report = session.report(trace)
         dead = {rank.rank for rank in trace.ranks if rank.state == "dead"}

@@ -129,7 +129,8 @@ class Session:
                 answers[link.rank] = m.Answer(0, error=why, silent=True)
         return dict(sorted(answers.items()))
 
-    def trace(self, all_stacks: bool = False) -> Trace:
+    def trace(self, all_stacks: bool = False, brief: bool = False) -> Trace:
+        """A `brief` one has only the calls that tell who waits for whom."""
         crew = self.crew
         with crew.lock:
             self.require_open()
@@ -140,7 +141,7 @@ class Session:
                 crew.locate(crew.links)
             else:
                 crew.locate(running, _LOCATE_PATIENCE)
-            trace = crew.trace()
+            trace = crew.trace(brief)
             return replace(trace, timeout_in=self.monitor.timeout_in(trace))
 
     def report(self, trace: Trace) -> Report:

@@ -67,11 +67,11 @@ class Steering(ABC):
         session, everyone = self._session, list(range(self.world_size))
         foreground = Foreground(session)
         self._moves.append(Move("run_to_divergence", {}))
-        trace = session.trace()
+        trace = session.trace(brief=True)
         while not (any(rank.upcoming for rank in trace.ranks) and findings_ahead(trace)):
             session.pace(everyone, Pace("scout"))
             foreground.settle()
-            trace = session.trace()
+            trace = session.trace(brief=True)
             if session.monitor.has_findings or all(r.state != "paused" for r in trace.ranks):
                 break
         busy = [rank.rank for rank in trace.ranks if rank.state in ("paused", "waiting")]
@@ -184,7 +184,7 @@ class Steering(ABC):
     def _step(self, method: str, pace: Pace, ranks: Ranks, wait: bool) -> Trace:
         session = self._session
         chosen = arguments.some_ranks(ranks, self.world_size)
-        trace = session.trace()
+        trace = session.trace(brief=True)
         movable = [r for r in chosen if trace.ranks[r].state in ("paused", "running", "delayed")]
         if session.monitor.expired:
             movable = [rank for rank in movable if trace.ranks[rank].wakes_in is None]
@@ -196,7 +196,7 @@ class Steering(ABC):
             print("Nothing to step.", *stand(trace, still), sep="\n  ")
             if session.monitor.expired:
                 print("The timeout has stopped the clock; world.resume() starts it again.")
-        return self._move(method, pace, movable, wait) if movable else trace
+        return self._move(method, pace, movable, wait) if movable else session.trace()
 
     def _move(self, method: str, pace: Pace, ranks: Ranks, wait: bool, **given: Any) -> Trace:
         session = self._session
