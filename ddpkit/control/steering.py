@@ -134,7 +134,7 @@ class Steering(ABC):
             seed=seed,
         )
         queue = group or DEFAULT_GROUP
-        passed = session.trace().ranks[fault.rank].last_seq.get(queue, 0)
+        passed = session.trace(brief=True).ranks[fault.rank].last_seq.get(queue, 0)
         if before is not None and before <= passed:
             raise UsageError(
                 f"Rank {rank} has already issued seq {before} of the {name_group(queue)}: seq goes "
@@ -145,8 +145,6 @@ class Steering(ABC):
             "rank": fault.rank,
             "before": fault.place.seq,
             "group": group,
-        }
-        given |= {
             "op": op,
             "line": line,
             "every": fault.every,

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from ddpkit.readers import limits
 from ddpkit.readers.dumps import Dump
-from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Site, Trace
+from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Site, Trace, user_site
 from ddpkit.trace.evidence import Evidence, Exit, Run, Stack, Traceback, Wait
 from ddpkit.trace.roster import Roster
-from ddpkit.trace.stacks import op_of, user_line
+from ddpkit.trace.stacks import op_of
 
 _NOT_NAMED = "not named"  # views print "group not named"
 _MOST_SOURCE_BYTES = 1 << 20
@@ -58,7 +58,7 @@ def _logged_rank(rank: int, wait: Wait | None, traceback: Stack) -> RankSnapshot
         state="started",
         numel_in=wait.numel_in,
         numel_out=wait.numel_out,
-        site=user_line(wait.stack),
+        site=user_site(wait.stack),
         waited=wait.ran_ms / 1000 if wait.ran_ms else None,
         timeout=wait.timeout_ms / 1000 if wait.timeout_ms else None,
     )

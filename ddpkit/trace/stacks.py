@@ -36,10 +36,6 @@ def known_function(text: str, start: int) -> str:
     return found[0] if found else ""
 
 
-def user_line(stack: Stack) -> Site | None:
-    return next((site for site in stack if not site.library), None)
-
-
 def op_of(stack: Stack) -> str | None:
     """The torch.distributed function that the stack is in."""
     for site in stack:

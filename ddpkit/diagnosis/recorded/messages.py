@@ -9,6 +9,7 @@ from ddpkit.diagnosis.recorded.phrases import grouped, known, name
 from ddpkit.diagnosis.recorded.scene import Scene
 from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.diagnosis.sides import minority
+from ddpkit.trace import user_site
 from ddpkit.trace.evidence import (
     Disagreement,
     DumpSignal,
@@ -23,7 +24,7 @@ from ddpkit.trace.evidence import (
     torch_op,
 )
 from ddpkit.trace.roster import Roster
-from ddpkit.trace.stacks import op_of, user_line
+from ddpkit.trace.stacks import op_of
 from ddpkit.words import duration
 
 # Errors that follow from the end of the job, or of a peer.
@@ -33,7 +34,7 @@ _ECHO = re.compile(r"Dist\w+Error|SignalException|Interrupt|NCCL|gloo|signal: ?(
 def _marks(run: Run, ranks: list[int], note: str = "") -> list[Mark]:
     """The lines of these ranks' last tracebacks."""
     last = {traceback.rank: traceback.stack for traceback in run.all(Traceback)}
-    lines = {rank: site for rank in ranks if (site := user_line(last.get(rank, ())))}
+    lines = {rank: site for rank in ranks if (site := user_site(last.get(rank, ())))}
     return [
         Mark(ranks=side, site=lines[side[0]], op=op_of(last[side[0]]), note=note)
         for side in reversed(grouped(lines, lambda rank: (lines[rank].file, lines[rank].line)))

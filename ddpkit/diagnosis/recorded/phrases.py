@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from ddpkit.diagnosis.report import Mark
+from ddpkit.trace import user_site
 from ddpkit.trace.evidence import Run, Stack, Traceback, Wait
-from ddpkit.trace.stacks import in_backward, issuer_of, op_of, user_line
+from ddpkit.trace.stacks import in_backward, issuer_of, op_of
 from ddpkit.words import count, duration, name_group, name_ranks, ranges
 
 T = TypeVar("T")
@@ -95,7 +96,7 @@ class Stacks:
         tracebacks = run.all(Traceback)
         self._by_rank = {t.rank: t.stack for t in tracebacks if t.rank is not None and _in_call(t)}
         unnamed = [traceback for traceback in tracebacks if traceback.rank is None]
-        self._unnamed = list({user_line(t.stack): t.stack for t in unnamed if _in_call(t)}.values())
+        self._unnamed = list({user_site(t.stack): t.stack for t in unnamed if _in_call(t)}.values())
         self._cut_short = [t.stack for t in unnamed if t.error is None and not _in_call(t)]
         self._alone = len(run.all(Wait)) == 1
 
@@ -112,7 +113,7 @@ class Stacks:
 
     def marks(self, waits: Sequence[Wait]) -> list[Mark]:
         def line(wait: Wait) -> object:
-            site = user_line(self.of(wait))
+            site = user_site(self.of(wait))
             return site and (site.file, site.line, wait.op)
 
         marks = [
@@ -124,9 +125,9 @@ class Stacks:
         return [mark for mark in marks if mark.site]
 
     def _mark(self, ranks: list[int], wait: Wait, stack: Stack) -> Mark:
-        site, note = user_line(stack), "" if ranks else "a rank that the log does not name"
+        site, note = user_site(stack), "" if ranks else "a rank that the log does not name"
         if site is None and self._cut_short:
-            site = user_line(self._cut_short[0])
+            site = user_site(self._cut_short[0])
             note = "as far as a traceback that is cut short goes"
         return Mark(ranks=ranks, site=site, op=op_of(stack) or wait.torch_op, note=note)
 
