@@ -5,6 +5,7 @@ import socket
 import sys
 
 COMMAND = [sys.executable, __file__]
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def loopback_store(host, port, world_size, is_master, timeout, **options):
@@ -28,5 +29,5 @@ if __name__ == "__main__":
     from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
     static_tcp_rendezvous.TCPStore = loopback_store
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     run.main(["--master-addr=127.0.0.1", f"--master-port={free_port()}", *sys.argv[1:]])

@@ -52,6 +52,10 @@ class Groups:
             )
         return group
 
+    def let_go(self) -> None:
+        """End the threads of destroyed groups. If they outlive Python, they can abort it."""
+        self._known = {}
+
     def _create(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         self._default_groups += not dist.is_initialized()

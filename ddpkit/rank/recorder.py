@@ -60,7 +60,8 @@ class Recorder:
         self._last_call = time.monotonic()
 
         internals.hide_from_compiler()
-        self._reader = CallReader(rank, Groups(rank, world_size, disarm_timeouts=False))
+        self._groups = Groups(rank, world_size, disarm_timeouts=False)
+        self._reader = CallReader(rank, self._groups)
         self._reader.intercept(self._kernel)
         atexit.register(self._at_exit)
         threading.Thread(target=self._keep_writing, name="ddpkit-record", daemon=True).start()
@@ -129,9 +130,10 @@ class Recorder:
         return oldest is not None and time.monotonic() - self._last_call > _STALL
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid and not self._stopped:
+        if os.getpid() == self._pid:
             with self._harmlessly():
                 self._write(exiting=True)
+            self._groups.let_go()
 
     def _write(self, exiting: bool = False) -> None:
         # A disk that hangs must not keep the job from exiting.

@@ -10,8 +10,8 @@ import torch
 
 import ddpkit
 from tests.readers.samples import only_finding
+from tests.torchrun import LOOPBACK
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 JOB = Path(__file__).with_name("hung_job.py")
 
 pytestmark = pytest.mark.skipif(

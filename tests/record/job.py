@@ -1,6 +1,7 @@
 """A small DDP job that goes wrong in the way that its first argument names."""
 
 import datetime
+import gc
 import os
 import sys
 import threading
@@ -31,4 +32,7 @@ for iteration in range(50):
             os.kill(os.getpid(), 9)
     model(torch.ones(4)).sum().backward()  # the victims' line
 print("done")
+# With no reference left, gloo's threads end here. Left alive, they can abort Python's shutdown.
+del model, other
+gc.collect()
 dist.destroy_process_group()

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import psutil
@@ -115,6 +116,22 @@ def test_a_full_or_unwritable_folder_does_not_harm_the_job(tmp_path):
         assert [agent.wait() for agent in agents] == [0, 0]
     assert (said.count("done"), said.count("The job goes on.")) == (2, 2)
     assert "No space left" in said
+
+
+def test_a_destroyed_group_ends_before_python_shuts_down(tmp_path):
+    """A thread of gloo's that frees a call any later aborts the process."""
+    program = f"""
+        import atexit, weakref, ddpkit, torch.distributed as dist
+        atexit.register(lambda: print("ended" if group() is None else "alive"))  # it runs last
+        ddpkit.record.start({str(tmp_path)!r})
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        group = weakref.ref(dist.group.WORLD)
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    environ = os.environ | {"RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": torchrun.LOOPBACK}
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    assert subprocess.check_output(command, env=environ, text=True).split()[-1] == "ended"
 
 
 def test_outside_torchrun_it_says_what_is_missing(tmp_path):

@@ -196,11 +196,13 @@ def test_more_async_calls_than_the_journal_holds(spawn):
 def under_torchrun(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
     (folder / "train.py").write_text(
-        "import json, pathlib, torch.distributed as dist\n"
+        "import json, os, pathlib, torch.distributed as dist\n"
         "dist.init_process_group('gloo')\n"
         f"{TRAIN}\n"
         "pathlib.Path(f'{rank}.json').write_text(json.dumps(fingerprint))\n"
-        "dist.destroy_process_group()\n"
+        # The model keeps gloo's threads alive, and one that frees a call while Python shuts down
+        # aborts the process (pytorch/pytorch issue 190489).
+        "os._exit(0)\n"
     )
     subprocess.run([*torchrun.COMMAND, "--nproc-per-node=3", "train.py"], check=True, cwd=folder)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
