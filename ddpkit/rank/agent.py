@@ -194,7 +194,7 @@ class Agent:
         def nag() -> None:
             time.sleep(after)
             while self._busy and while_():
-                signal.pthread_kill(threading.main_thread().ident or 0, _ATTENTION)
+                signal.pthread_kill(frames.MAIN_THREAD, _ATTENTION)
                 time.sleep(0.05)
 
         if self._busy and while_():

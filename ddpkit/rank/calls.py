@@ -23,7 +23,12 @@ class Description:
 
     group: Group
     fields: dict[str, Any]
+    peer: int = -1
     note: int = 0
+
+    @cached_property
+    def point_to_point(self) -> bool:
+        return self.record.point_to_point
 
     @cached_property
     def record(self) -> Collective:
@@ -111,12 +116,12 @@ class Ledger:
 
     def issue(self, call: Call, started: bool) -> None:
         description = call.description
-        if not self._journal.is_recent(description.note):
+        if description.note < self._journal.oldest_safe_note:
             note = (description.fields, description.group.members)
             description.note = self._journal.write_note(note)
         call.note = description.note
-        call.id = self._journal.next_id(self._is_needed)
-        if not description.record.point_to_point:
+        call.id = self._journal.next_id(self.unfinished, self._latest.values())
+        if not description.point_to_point:
             group = description.group.name
             call.seq = self.last_seq[group] = self.last_seq[group] + 1
             self._latest[group] = call.id
@@ -176,6 +181,3 @@ class Ledger:
     def _take_turn(self, call: Call) -> None:
         self._last_turn[call.channel] += 1
         call.turn = self._last_turn[call.channel]
-
-    def _is_needed(self, call_id: int) -> bool:
-        return call_id in self.unfinished or call_id in self._latest.values()

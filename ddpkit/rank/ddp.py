@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ddpkit.rank import internals
+from ddpkit.rank.ops import tensors
 from ddpkit.rank.origin import GRADIENTS, Origin, hooked_bucket
 from ddpkit.rank.work import StandIn
 
@@ -28,7 +29,7 @@ class Models:
         internals.wrap_ddp_setup(self._set_up)
         internals.wrap_join_handle(_hand_over_real_work)
 
-    def bucket(self, origin: Origin, dtype: torch.dtype | None) -> tuple[str, int]:
+    def bucket(self, origin: Origin, sent: Any) -> tuple[str, int]:
         """The issuer and the iteration of a call that a reducer is making."""
         parameter = id(getattr(internals.autograd_node(), "variable", None))
         progress = self._latest
@@ -37,7 +38,7 @@ class Models:
             progress = next(owners, progress)
         if origin.in_comm_hook:
             return f"{GRADIENTS} {hooked_bucket()}", progress.iteration
-        if dtype == torch.int32:
+        if tensors(sent)[0].dtype == torch.int32:
             return "unused-parameter check", progress.iteration
         progress.next_bucket += 1
         return f"{GRADIENTS} {progress.next_bucket - 1}", progress.iteration

@@ -1,9 +1,8 @@
 """A call's way from being issued, through the back end, to being waited for."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from ddpkit.rank.guard import Guard
 from ddpkit.rank.mailbox import Mailbox
 from ddpkit.rank.origin import acts_for_main
 from ddpkit.rank.status import Cancelled, Status
-from ddpkit.wire.journal import ANY_CALL, HELD, RUNNING, WAITING
+from ddpkit.wire.journal import ANY_CALL, HELD, RUNNING, STARTED, WAITING
 from ddpkit.words import name_ranks
 
 # A call's own deadline is waited out if it is this near. One further off is as good as a hang.
@@ -26,22 +25,23 @@ class Flow:
         self.status = status
         self.ledger = Ledger(status.journal, status.changed)
         self.guarded = guarded
-        self.guard = Guard(mailbox, self.ledger, self._launch)
+        self._mailbox = mailbox
+        self.guard = Guard(mailbox, self.ledger, self._release)
         self.failed_wait: tuple[BaseException, int] | None = None  # the latest, and its call's id
         self._side_threads: set[threading.Thread] = set()
+        self._company: tuple[list[threading.Thread], bool] = ([], False)  # for these threads
         internals.wrap_future_wait(self._wait_for_future)
 
     def issue(self, call: Call, started: bool) -> None:
-        """Record the call, and leave its launch to the caller."""
-        with self.status.lock:
-            if self.ledger.is_full:
-                with self.waiting(ANY_CALL):
-                    self.status.block(lambda: not self.ledger.is_full)
-            if self.guard.frozen or self.status.cancelling:
-                self.status.block(lambda: not self.guard.frozen)
-            if not acts_for_main():
-                self._side_threads.add(threading.current_thread())
-            self.ledger.issue(call, started)
+        """Record the call, and leave its launch to the caller, who holds the lock."""
+        if self.ledger.is_full:
+            self._shown(ANY_CALL, False, self.status.block, lambda: not self.ledger.is_full)
+        if self.guard.frozen or self.status.cancelling:
+            self.status.block(lambda: not self.guard.frozen)
+        if not acts_for_main():
+            self._side_threads.add(threading.current_thread())
+            self._company = ([], False)
+        self.ledger.issue(call, started)
 
     def submit(self, call: Call, guarded: bool = False) -> None:
         """Issue and launch. A call that moves no data can be `guarded` in either mode."""
@@ -53,10 +53,10 @@ class Flow:
         self._launch(call)
 
     def wait(self, call: Call, timeout: float | None = None) -> None:
-        if not call.done:
+        if call.state <= STARTED:
             call.blocked_at = call.blocked_at or time.monotonic()
-            with self.waiting(call.id, deadline=timeout is not None and timeout <= NEAR_DEADLINE):
-                self._await(call, timeout)
+            deadline = timeout is not None and timeout <= NEAR_DEADLINE
+            self._shown(call.id, deadline, self._await, call, timeout)
         if call.error:
             self.failed_wait = (call.error, call.id)
             raise call.error
@@ -84,26 +84,41 @@ class Flow:
 
     def finish(self, call: Call, error: Exception | None = None) -> None:
         with self.status.lock:
-            if not call.done:
+            if call.state <= STARTED:
                 self.ledger.finish(call, error)
 
-    @contextlib.contextmanager
-    def waiting(self, awaited: int, deadline: bool = False) -> Iterator[None]:
+    def _shown(self, awaited: int, deadline: bool, wait: Callable[..., object], *args: Any) -> None:
+        """Call `wait`, and show the world that the rank is waiting meanwhile."""
         if not acts_for_main():
-            yield
+            wait(*args)
             return
         self.status.publish(WAITING, awaited=awaited, may_wake=deadline or self._has_company())
         try:
-            yield
+            wait(*args)
         finally:
             self.status.publish(RUNNING)
 
     def _has_company(self) -> bool:
         """Another of the user's threads could yet issue the call that frees this rank."""
-        threads = threading.enumerate()
-        return any(not t.daemon or t in self._side_threads for t in threads[1:])
+        threads, (known, answer) = threading.enumerate(), self._company
+        if threads != known:
+            with self.status.lock:
+                answer = any(not t.daemon or t in self._side_threads for t in threads[1:])
+                self._company = (threads, answer)
+        return answer
 
     def _await(self, call: Call, timeout: float | None) -> None:
+        if call.state == HELD:
+            self._mailbox.attend(lambda: call.state != HELD)
+        launched = call.work is not None and call.state == STARTED
+        if call.blocking and launched and not self.status.cancelling:
+            self._watch(call)
+        else:
+            self._await_others(call, timeout)
+
+    def _await_others(self, call: Call, timeout: float | None) -> None:
+        """Another thread is to launch the call, or to see it finish."""
+
         def is_ours_to_watch() -> bool:
             # A blocking call has no watcher: its own thread waits for the back end.
             return call.blocking and call.work is not None and not call.done
@@ -130,6 +145,10 @@ class Flow:
             return f"{waiter}: {absent} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms"
         return f"Operation timed out! {record.op} did not finish in {timeout * 1000:.0f} ms"
 
+    def _release(self, call: Call) -> None:
+        self._launch(call)
+        self.status.changed.notify_all()
+
     def _launch(self, call: Call) -> None:
         assert call.launch is not None
         try:
@@ -137,9 +156,7 @@ class Flow:
         except Exception as error:
             work = None
             self.finish(call, error)
-        with self.status.lock:
-            call.work = work
-            self.status.changed.notify_all()
+        call.work = work
         if work is None:
             self.finish(call)
             if call.promises:
@@ -157,7 +174,7 @@ class Flow:
                 self._watch(call, future)
 
         try:
-            future = None if call.description.record.point_to_point else work.get_future()
+            future = None if call.description.point_to_point else work.get_future()
         except RuntimeError:  # not every Work of gloo has a future
             future = None
         if future is None:
@@ -178,14 +195,19 @@ class Flow:
                 with self.status.lock:
                     self.ledger.choose_source(call, source)
             self.finish(call)
-        _keep_promises(call)
+        if call.promises:
+            _keep_promises(call)
 
     def _wait_for_future(self, wait: Callable[[Any], Any], future: Any) -> Any:
         """A future does not say which call it stands for, so any unfinished call may be it."""
+
+        def is_over() -> bool:
+            return future.done() or not self.ledger.unfinished
+
         if not future.done() and self.ledger.unfinished and self.status.in_rank_process:
             future.add_done_callback(self._notify)
-            with self.waiting(ANY_CALL), self.status.lock:
-                self.status.block(lambda: future.done() or not self.ledger.unfinished)
+            with self.status.lock:
+                self._shown(ANY_CALL, False, self.status.block, is_over)
         return wait(future)
 
     def _notify(self, _: object) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 
 import torch
@@ -14,6 +14,8 @@ import torch
 import ddpkit
 from ddpkit.trace import Site
 from ddpkit.wire.messages import Notebook
+
+MAIN_THREAD = threading.main_thread().ident or 0  # a fork keeps it
 
 _PACKAGE = os.path.dirname(ddpkit.__file__) + os.sep
 _OWN = (
@@ -73,19 +75,21 @@ def site_of(frame: FrameType, line: int | None = None) -> Site:
 
 
 def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return sys._current_frames().get(MAIN_THREAD)
 
 
-def cell_frames(frame: FrameType | None) -> Iterator[FrameType]:
+def cell_frames(frame: FrameType | None) -> list[FrameType]:
     """`frame` and its callers, down to where ddpkit handed over to the user's code."""
+    found = []
     while frame is not None and frame.f_code is not _ENTER:
-        yield frame
+        found.append(frame)
         frame = frame.f_back
+    return found
 
 
 def visible_frames(frame: FrameType | None) -> list[FrameType]:
     """The frames of a cell, innermost first, without ddpkit's or those that ddpkit called."""
-    frames = list(cell_frames(frame))
+    frames = cell_frames(frame)
     own = [is_own(frame.f_code.co_filename) for frame in frames]
     inside = next((i for i, f in enumerate(frames) if not is_library(f.f_code.co_filename)), None)
     start = max((i + 1 for i, is_ours in enumerate(own[:inside]) if is_ours), default=0)

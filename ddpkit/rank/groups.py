@@ -1,7 +1,9 @@
 """Process groups, as the journal names them."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -29,8 +31,9 @@ class Group:
 
 
 class Groups:
-    def __init__(self, rank: int, world_size: int, disarm_timeouts: bool) -> None:
-        self._disarm_timeouts = disarm_timeouts
+    def __init__(self, rank: int, world_size: int, in_a_world: bool) -> None:
+        """Outside a world, groups are only watched: they are made just as the job asks."""
+        self._in_a_world = in_a_world
         self._rank = rank
         self.creation = Group(GROUP_CREATION, tuple(range(world_size)), rank)
         # Held on to even after they are destroyed. If DDP's reducer drops the last reference, it
@@ -63,9 +66,29 @@ class Groups:
         if isinstance(timeout, timedelta):
             if timeout != NEVER:
                 self._timeouts[call.arguments["group_name"]] = timeout.total_seconds()
-            if self._disarm_timeouts:
+            if self._in_a_world:
                 call.arguments["timeout"] = NEVER
-        return original(*call.args, **call.kwargs)
+        with _threads_that_wait_their_turn() if self._in_a_world else contextlib.nullcontext():
+            return original(*call.args, **call.kwargs)
+
+
+@contextlib.contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """Threads that are started here do not take the core from a running thread when they wake.
+
+    Gloo's socket thread spins while a worker holds its lock. If it has taken that worker's core,
+    the call stalls until the scheduler's next tick, for ten times as long as a small call takes.
+    """
+    try:
+        if changed := os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    except (AttributeError, OSError):  # not Linux, or a sandbox
+        changed = False
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _name(process_group: Any, generation: int) -> str:

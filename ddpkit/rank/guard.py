@@ -15,6 +15,7 @@ from ddpkit.rank.groups import Group
 from ddpkit.rank.mailbox import ACCEPT, INTENT, OFFER, VOTE, Letter, Mailbox
 from ddpkit.rank.ops import digest
 from ddpkit.rank.status import Status
+from ddpkit.wire.journal import HELD
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,6 +75,8 @@ class Guard:
             self._held[vote.group].append(call)
             self._mailbox.post(vote, group.members)
             self._count(vote)
+        if not call.blocking:  # its caller may not wait for it until much later
+            self._mailbox.attend(lambda: call.state != HELD, span=0)
 
     def thaw(self) -> None:
         self.frozen = False
@@ -157,7 +160,12 @@ class Scout:
             self._mailbox.post(intent, group.members)
             self._count(intent)
             tally = self._tallies[intent.group, seq]
-            self._status.block(lambda: len(tally.voters) == len(group.members), self._PATIENCE)
+
+            def all_are_in() -> bool:
+                return len(tally.voters) == len(group.members)
+
+            self._mailbox.attend(all_are_in)
+            self._status.block(all_are_in, self._PATIENCE)
             for key in [key for key in self._tallies if key[0] == intent.group and key[1] <= seq]:
                 del self._tallies[key]
             return tally.is_unanimous(group)

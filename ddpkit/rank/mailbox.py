@@ -4,6 +4,7 @@ import os
 import select
 import struct
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,10 +23,16 @@ class Letter(NamedTuple):
 
 
 _LETTER = struct.Struct("=BiQqQQ")  # far below PIPE_BUF, so that each write is atomic
+_ATTENTION_SPAN = 0.002
+_REST = 0.02
 
 
 class Mailbox:
-    """Handlers run with the lock held, and nothing here blocks: a peer may be stopped."""
+    """Handlers run with the lock held, and nothing here blocks for long: a peer may be stopped.
+
+    A thread reads the inbox. Waking it costs more than a small collective takes, so it rests while
+    the callers find their letters for themselves.
+    """
 
     def __init__(self, status: Status, rank: int, inbox: int, outboxes: list[int]) -> None:
         self.handlers: dict[int, Callable[[Letter], None]] = {}
@@ -34,6 +41,9 @@ class Mailbox:
         self._inbox = inbox
         self._outboxes = outboxes
         self._backlog: dict[int, list[bytes]] = {}
+        self._attended = False
+        self._roused = threading.Condition(status.lock)
+        self._poller = _poller(inbox)  # for callers
         threading.Thread(target=self._serve, name="ddpkit-mail", daemon=True).start()
 
     @property
@@ -46,7 +56,22 @@ class Mailbox:
             if rank != self._rank and (rank in self._backlog or not self._write(rank, data)):
                 if not self._backlog:
                     self._write(self._rank, _LETTER.pack(255, 0, 0, 0, 0, 0))  # wakes _serve
+                    self._rouse()
                 self._backlog.setdefault(rank, []).append(data)
+
+    def attend(self, until: Callable[[], bool], span: float = _ATTENTION_SPAN) -> None:
+        """Read the inbox for a moment. If that is not enough, the mail thread goes on with it."""
+        with self._status.lock:  # kept, or the mail thread could take the letter that we poll for
+            deadline, left = time.monotonic() + span, span
+            # With a backlog, the inbox may hold the letter that wakes the mail thread.
+            while not (met := until()) and not self._backlog and left >= 0:
+                if self._poller.poll(left * 1000):
+                    self.collect()
+                left = deadline - time.monotonic()
+            if met:
+                self._attended = True
+            else:
+                self._rouse()
 
     def collect(self) -> None:
         """Handle every letter that has arrived."""
@@ -62,6 +87,10 @@ class Mailbox:
             if len(data) < size:
                 return
 
+    def _rouse(self) -> None:
+        self._attended = False
+        self._roused.notify()
+
     def _write(self, rank: int, data: bytes) -> bool:
         try:
             os.write(self._outboxes[rank], data)
@@ -72,8 +101,7 @@ class Mailbox:
         return True
 
     def _serve(self) -> None:
-        poller = select.poll()
-        poller.register(self._inbox, select.POLLIN)
+        poller = _poller(self._inbox)
         while True:
             poller.poll(10 if self._backlog else None)
             with self._status.lock:
@@ -84,3 +112,12 @@ class Mailbox:
                     if not letters:
                         del self._backlog[rank]
                         self._status.changed.notify_all()
+                if self._attended and not self._backlog:
+                    self._attended = False
+                    self._roused.wait(_REST)
+
+
+def _poller(descriptor: int) -> "select.poll":
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return poller

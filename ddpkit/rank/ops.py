@@ -1,6 +1,7 @@
 """Reading the arguments of torch's c10d ops."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -40,8 +41,6 @@ _REDUCE_OPS = internals.reduce_op_names()
 
 
 class Arguments(NamedTuple):
-    """What a call's record depends on. Cheap to take and to hash, unlike the record."""
-
     outputs: Shapes
     inputs: Shapes
     dtype: torch.dtype | None
@@ -55,18 +54,36 @@ class Arguments(NamedTuple):
 class Op:
     name: str
     agreed: str | None
-    overload: Any
     parameters: list[str]
     returns: int
+    redispatch: Callable[..., Any]
+    group_at: int  # the tensors come before it, and the options after
+    async_op_at: int | None
 
     def named(self, args: tuple[Any, ...]) -> dict[str, Any]:
         """Trailing arguments that have their default value are left out."""
         return dict(zip(self.parameters, args, strict=False))
 
-    def is_synchronous(self, named: dict[str, Any]) -> bool:
-        if "async_op" in self.parameters:
-            return not named.get("async_op", True)
+    def is_synchronous(self, args: tuple[Any, ...]) -> bool:
+        if self.async_op_at is not None:
+            return self.async_op_at < len(args) and not args[self.async_op_at]
         return not self.returns or internals.callers_variable("async_op") is False
+
+    def fingerprint(self, args: tuple[Any, ...]) -> list[object]:
+        """All that `read` depends on, in a form that is cheap to take and to hash."""
+        parts: list[object] = []
+        for side in args[: self.group_at]:
+            for tensor in tensors(side):
+                parts += tensor.shape, tensor.dtype
+            parts.append(None)
+        for option in args[self.group_at + 1 :]:
+            if isinstance(option, int):
+                parts.append(option)
+            elif isinstance(option, torch.ScriptObject):
+                parts.append(internals.reduce_op_code(option))
+            elif isinstance(option, list):
+                parts.append(tuple([size for size in option if isinstance(size, int)]))
+        return parts
 
     def read(self, args: tuple[Any, ...], named: dict[str, Any]) -> Arguments:
         if self.name.endswith("barrier"):
@@ -130,16 +147,24 @@ def all_ops() -> dict[str, Op]:
         parameters, returns = internals.schema(overload)
         if "process_group" in parameters:
             public_name, agreed = _KNOWN.get(name, (name.strip("_"), None))
-            found[name] = Op(public_name, agreed, overload, parameters, returns)
+            found[name] = Op(
+                public_name,
+                agreed,
+                parameters,
+                returns,
+                redispatch=internals.redispatcher(overload),
+                group_at=parameters.index("process_group"),
+                async_op_at=parameters.index("async_op") if "async_op" in parameters else None,
+            )
     return found
 
 
 def tensors(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+    if not isinstance(value, list):
         return [value]
     if value and isinstance(value[0], list):
         return [tensor for inner in value for tensor in inner]
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def digest(value: object) -> int:

@@ -59,8 +59,10 @@ class Origins:
 
     def current(self) -> Origin:
         stack = _calling_frames()
-        key = tuple([part for frame in stack for part in (id(frame.f_code), frame.f_lasti)])
-        if (origin := self._cache.get(key)) is None:
+        parts: list[int] = []
+        for frame in stack:
+            parts += id(frame.f_code), frame.f_lasti
+        if (origin := self._cache.get(key := tuple(parts))) is None:
             if len(self._cache) >= _MOST_CACHED:
                 self.clear()
             origin = self._cache[key] = _read(stack)
@@ -81,16 +83,12 @@ def hooked_bucket() -> int | None:
 
 def acts_for_main() -> bool:
     """This is the cell's thread, or a device thread that runs its backward pass."""
-    return _on_main_thread() or internals.graph_task_id() >= 0
-
-
-def _on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return threading.get_ident() == frames.MAIN_THREAD or internals.graph_task_id() >= 0
 
 
 def _calling_frames() -> list[FrameType]:
-    stack = list(frames.cell_frames(sys._getframe(2)))
-    if not _on_main_thread() and acts_for_main():
+    stack = frames.cell_frames(sys._getframe(2))
+    if threading.get_ident() != frames.MAIN_THREAD and acts_for_main():
         stack += frames.cell_frames(frames.main_frame())
     return stack
 

@@ -44,13 +44,12 @@ class CallReader:
         self.origins.clear()
         self._descriptions.clear()
 
-    def read(self, op: Op, args: tuple[Any, ...], named: dict[str, Any], origin: Origin) -> Call:
-        group = self._groups.of(dist.ProcessGroup.unbox(named["process_group"]))
-        arguments = op.read(args, named)
-        blocking = origin.waits_at_once or op.is_synchronous(named)
+    def read(self, op: Op, args: tuple[Any, ...], origin: Origin) -> Call:
+        group = self._groups.of(dist.ProcessGroup.unbox(args[op.group_at]))
+        blocking = origin.waits_at_once or op.is_synchronous(args)
         issuer, iteration, visit = origin.issuer, 0, 0
         if issuer == GRADIENTS:
-            issuer, iteration = self.models.bucket(origin, arguments.dtype)
+            issuer, iteration = self.models.bucket(origin, args[0])
             visit = origin.visit(issuer, iteration)
             # Outside a parameter's hook, the reducer waits before any callback can run.
             blocking |= internals.autograd_node() is None and not origin.in_comm_hook
@@ -59,20 +58,27 @@ class CallReader:
         elif issuer == "user" and (origin.via is None or "object" in origin.via):
             visit = origin.visit(issuer)
 
-        deadline = named["timeout"] / 1000 if op.name == "monitored_barrier" else 0
-        key = (op, group, arguments, origin, issuer, blocking, deadline)
+        key = (op, group, origin, issuer, blocking, *op.fingerprint(args))
         if (description := self._descriptions.get(key)) is None:
             if len(self._descriptions) >= _MOST_CACHED:
                 self._descriptions.clear()
-            fields = op.fields(arguments, group) | {"issuer": issuer, "blocking": blocking}
-            if deadline > NEAR_DEADLINE:
-                fields["timeout"] = deadline
-            description = self._descriptions[key] = self.describe(group, origin, fields)
-        peer = named.get("dst", named.get("src"))
-        peer = -1 if peer is None else group.global_rank(peer)
-        return Call(description, None, blocking, peer, visit, iteration)
+            fields = {"issuer": issuer, "blocking": blocking}
+            description = self._descriptions[key] = self._read_new(op, args, group, origin, fields)
+        return Call(description, None, blocking, description.peer, visit, iteration)
 
     def describe(self, group: Group, origin: Origin, fields: dict[str, Any]) -> Description:
         where = {"site": origin.site, "callers": origin.callers, "via": origin.via}
         whose = {"rank": self._rank, "group": group.name, "timeout": group.timeout}
         return Description(group, where | whose | fields)
+
+    def _read_new(
+        self, op: Op, args: tuple[Any, ...], group: Group, origin: Origin, fields: dict[str, Any]
+    ) -> Description:
+        named = op.named(args)
+        fields |= op.fields(op.read(args, named), group)
+        if op.name == "monitored_barrier" and named["timeout"] / 1000 > NEAR_DEADLINE:
+            fields["timeout"] = named["timeout"] / 1000
+        description = self.describe(group, origin, fields)
+        if (peer := named.get("dst", named.get("src"))) is not None:
+            description.peer = group.global_rank(peer)
+        return description

@@ -60,7 +60,7 @@ class Recorder:
         self._last_call = time.monotonic()
 
         internals.hide_from_compiler()
-        self._groups = Groups(rank, world_size, disarm_timeouts=False)
+        self._groups = Groups(rank, world_size, in_a_world=False)
         self._reader = CallReader(rank, self._groups)
         self._reader.intercept(self._kernel)
         atexit.register(self._at_exit)
@@ -70,7 +70,7 @@ class Recorder:
         keyset &= internals.BELOW_TAP
         call = None if keyset.has(internals.META_KEY) else self._note(op, args)
         try:
-            result = op.overload.redispatch(keyset, *args)
+            result = op.redispatch(keyset, *args)
         except Exception as error:
             if call:
                 self._finish(call, error)
@@ -85,7 +85,7 @@ class Recorder:
         if self._stopped:
             return None
         with self._harmlessly(), self._lock:
-            call = self._reader.read(op, args, op.named(args), self._reader.origins.current())
+            call = self._reader.read(op, args, self._reader.origins.current())
             self._backend = self._backend or str(dist.get_backend())
             self._reap(oldest_only=True)
             self._ledger.issue(call, started=True)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ddpkit.errors import UsageError
-from ddpkit.rank import internals
+from ddpkit.rank import frames, internals
 from ddpkit.rank.calls import Call
 from ddpkit.rank.device import DeviceWatcher
 from ddpkit.rank.flow import Flow
@@ -37,7 +37,7 @@ class Tap:
         self._rank = rank
         self._flow = flow
         self._gate = gate
-        self._groups = Groups(rank, world_size, disarm_timeouts=True)
+        self._groups = Groups(rank, world_size, in_a_world=True)
         self._reader = CallReader(rank, self._groups)
         self._devices = DeviceWatcher(flow)
         self.models = self._reader.models
@@ -59,32 +59,34 @@ class Tap:
     def _kernel(self, op: Op, keyset: Any, *args: Any) -> Any:
         keyset &= internals.BELOW_TAP
         if keyset.has(internals.META_KEY):
-            return op.overload.redispatch(keyset, *args)
-        _refuse_in_eval(op.name)
-        named = op.named(args)
+            return op.redispatch(keyset, *args)
+        flow, thread = self._flow, threading.get_ident()
+        if thread != frames.MAIN_THREAD:
+            _refuse_in_eval(op.name)
         origin = self._reader.origins.current()
-        call = self._reader.read(op, args, named, origin)
+        call = self._reader.read(op, args, origin)
         if not self._gate.admit(call):
             call.state = FINISHED
-            return op.result(args, StandIn(self._flow, call).boxed())
-        if not self._flow.guarded and keyset.has(internals.CUDA_KEY):
-            return self._devices.pass_on(call, op, partial(op.overload.redispatch, keyset, *args))
+            return op.result(args, StandIn(flow, call).boxed())
+        if not flow.guarded and keyset.has(internals.CUDA_KEY):
+            return self._devices.pass_on(call, op, partial(op.redispatch, keyset, *args))
         if op.name == "monitored_barrier":
-            return self._monitored_barrier(call, named["timeout"] / 1000)
+            return self._monitored_barrier(call, op.named(args)["timeout"] / 1000)
 
-        issuer = (threading.get_ident(), torch.is_inference_mode_enabled())
+        issuer = (thread, torch.is_inference_mode_enabled())
         call.launch = partial(self._launch, op, keyset, args, call, issuer)
-        self._flow.submit(call)
+        flow.submit(call)
         if call.blocking or call.error:
-            self._flow.wait(call)
+            flow.wait(call)
         elif origin.issuer == GRADIENTS:
             # The reducer waits for its buckets in C++, unseen, in a callback queued after this one.
-            internals.after_backward(partial(self._flow.wait, call))
+            internals.after_backward(partial(flow.wait, call))
         # A stand-in shows its caller's wait. These callers' waits are over, or seen to above.
         by_reducer = origin.issuer == GRADIENTS and not origin.in_comm_hook
-        if call.work is not None and (by_reducer or not named.get("async_op", True)):
+        waited = call.blocking and not origin.waits_at_once  # gloo lets a send be awaited only once
+        if call.work is not None and (by_reducer or waited):
             return op.result(args, call.work.boxed())
-        return op.result(args, StandIn(self._flow, call).boxed())
+        return op.result(args, StandIn(flow, call).boxed())
 
     def _launch(
         self, op: Op, keyset: Any, args: tuple[Any, ...], call: Call, issuer: _Issuer, peer: int
@@ -94,9 +96,9 @@ class Tap:
             source = call.description.group.members.index(peer)
             op, args = self._reader.ops["recv_"], (*args[:2], source, *args[2:])
         if threading.get_ident() == thread and torch.is_inference_mode_enabled() == inference:
-            return op.work_in(op.overload.redispatch(keyset, *args))
+            return op.work_in(op.redispatch(keyset, *args))
         with torch.inference_mode() if inference else torch.no_grad():
-            return op.work_in(op.overload.redispatch(keyset, *args))
+            return op.work_in(op.redispatch(keyset, *args))
 
     def _monitored_barrier(self, call: Call, timeout: float) -> None:
         call.launch = lambda _: None  # the members' votes are the barrier

@@ -8,9 +8,9 @@ and a ring of pickled notes for whatever is too long for those and seldom change
 import mmap
 import pickle
 import struct
-import zlib
-from collections.abc import Callable
+from collections.abc import Container
 from typing import Any, NamedTuple
+from zlib import crc32
 
 SLOTS = 8192
 _NOTES_SIZE = 4 << 20
@@ -24,9 +24,8 @@ INFERRED = -2  # any call, going only by a host that stands still
 
 
 class Header(NamedTuple):
-    version: int = 0
+    version: int = 0  # rises whenever a slot is written
     last_id: int = 0
-    notes_end: int = 0
     commands: int = 0  # how many of the world's commands this status reflects
     activity: int = RUNNING
     since: float = 0
@@ -52,8 +51,13 @@ class Slot(NamedTuple):
     finished_at: float
 
 
-_HEADER = struct.Struct("=QQQQBdq?Q")
+# Three counters come first. Each is one aligned word, which cannot be caught half written.
+_VERSION, _LAST_ID, _NOTES_END = range(3)
+_STATUS_START = 24
+# The records after them can, so each ends in a checksum.
+_STATUS = struct.Struct("=QBdq?Q")
 _SLOT = struct.Struct("=QQBQQiQQdddd")
+_SEALED = 0x2144DF1C  # the CRC-32 of any bytes that end in their own
 _LENGTH = struct.Struct("=I")
 _RECORD_SIZE = 96
 _NOTES_START = (1 + SLOTS) * _RECORD_SIZE
@@ -64,8 +68,8 @@ def open_memory(descriptor: int, rank: int) -> mmap.mmap:
     return mmap.mmap(descriptor, SIZE, offset=rank * SIZE)
 
 
-def _slot_start(call_id: int) -> int:
-    return (1 + call_id % SLOTS) * _RECORD_SIZE
+def _counters(memory: mmap.mmap) -> memoryview:
+    return memoryview(memory)[:_STATUS_START].cast("Q")
 
 
 class Writer:
@@ -73,29 +77,36 @@ class Writer:
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
-        self._version = 0
+        self._counters = _counters(memory)
         self._last_id = 0
         self._notes_end = 1
         self._owners = [0] * SLOTS
-        self._status: tuple[Any, ...] = Header()[3:]
-        self._write_header()
+        self.oldest_safe_note = 1  # far from being overwritten, so a new call may point to it
+        self.write_status(*Header()[2:])
 
-    def next_id(self, is_needed: Callable[[int], bool]) -> int:
-        """An id whose slot is free. Some slot must be."""
-        call_id = self._last_id + 1
-        while is_needed(self._owners[call_id % SLOTS]):
-            call_id += 1
-        self._owners[call_id % SLOTS] = self._last_id = call_id
-        return call_id
+    def next_id(self, *needed: Container[int]) -> int:
+        """An id whose slot holds none of the `needed` calls. Some slot must be free."""
+        while True:
+            self._last_id += 1
+            slot = self._last_id % SLOTS
+            for calls in needed:
+                if self._owners[slot] in calls:
+                    break
+            else:
+                self._owners[slot] = self._last_id
+                return self._last_id
 
-    def write_slot(self, call_id: int, *fields: float) -> None:
-        self._seal(_slot_start(call_id), _SLOT.pack(call_id, *fields))
-        self._write_header()
+    def write_slot(self, *fields: Any) -> None:
+        """`fields` are those of Slot."""
+        data, start = _SLOT.pack(*fields), (1 + fields[0] % SLOTS) * _RECORD_SIZE
+        self._memory[start : start + _SLOT.size + 4] = data + crc32(data).to_bytes(4, "little")
+        self._counters[_LAST_ID] = self._last_id
+        self._counters[_VERSION] += 1
 
-    def write_status(self, *status: float) -> None:
-        """`status` is the fields of Header from `commands` on."""
-        self._status = status
-        self._write_header()
+    def write_status(self, *fields: float) -> None:
+        """`fields` are those of Header from `commands` on."""
+        data, start = _STATUS.pack(*fields), _STATUS_START
+        self._memory[start : start + _STATUS.size + 4] = data + crc32(data).to_bytes(4, "little")
 
     def write_note(self, note: object) -> int:
         body = pickle.dumps(note)
@@ -104,22 +115,12 @@ class Writer:
             self._notes_end += -self._notes_end % _NOTES_SIZE
         offset = self._notes_end
         self._notes_end += len(data)
-        self._write_header()  # first, so that a reader knows which notes are about to go
+        self.oldest_safe_note = max(1, self._notes_end - _NOTES_SIZE // 4)
+        # First, so that a reader knows which notes are about to go.
+        self._counters[_NOTES_END] = self._notes_end
         start = _NOTES_START + offset % _NOTES_SIZE
         self._memory[start : start + len(data)] = data
         return offset
-
-    def is_recent(self, note: int) -> bool:
-        """The note is far from being overwritten, so a new call may point to it."""
-        return note > 0 and self._notes_end - note < _NOTES_SIZE // 4
-
-    def _write_header(self) -> None:
-        self._version += 1
-        self._seal(0, _HEADER.pack(self._version, self._last_id, self._notes_end, *self._status))
-
-    def _seal(self, start: int, data: bytes) -> None:
-        # The checksum lets a reader tell a record that it caught half written.
-        self._memory[start : start + len(data) + 4] = data + _LENGTH.pack(zlib.crc32(data))
 
 
 class Reader:
@@ -127,30 +128,32 @@ class Reader:
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
+        self._counters = _counters(memory)
 
     def header(self) -> Header | None:
-        fields = self._unseal(0, _HEADER)
-        return None if fields is None else Header._make(fields)
+        version, last_id = self._counters[_VERSION], self._counters[_LAST_ID]
+        status = self._unseal(_STATUS_START, _STATUS)
+        return None if status is None else Header(version, last_id, *status)
 
     def slot(self, call_id: int) -> Slot | None:
         """What is in this id's slot: that call, or an older or newer one."""
-        fields = self._unseal(_slot_start(call_id), _SLOT)
+        fields = self._unseal((1 + call_id % SLOTS) * _RECORD_SIZE, _SLOT)
         return None if fields is None else Slot._make(fields)
 
     def note(self, offset: int) -> Any:
         start = _NOTES_START + offset % _NOTES_SIZE + _LENGTH.size
         (length,) = _LENGTH.unpack_from(self._memory, start - _LENGTH.size)
         body = self._memory[start : start + length]
-        header = self.header()
-        intact = header is not None and header.notes_end - offset <= _NOTES_SIZE
+        intact = self._counters[_NOTES_END] - offset <= _NOTES_SIZE
         return pickle.loads(body) if intact else None
 
     def close(self) -> None:
+        self._counters.release()
         self._memory.close()
 
     def _unseal(self, start: int, layout: struct.Struct) -> tuple[Any, ...] | None:
         for _ in range(100):
             data = self._memory[start : start + layout.size + 4]
-            if data[-4:] == _LENGTH.pack(zlib.crc32(data[:-4])):
+            if crc32(data) == _SEALED:
                 return layout.unpack_from(data)
         return None
