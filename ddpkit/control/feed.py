@@ -65,7 +65,7 @@ class Feed:
             trace = crew.trace(brief=True)
             if any(rank.site and rank.site.file not in crew.sources for rank in trace.ranks):
                 crew.trace()  # reads the files
-            timeout_in = session.monitor.timeout_in(trace)
+            timeout_in = session.monitor.timeout_in()
             trace = replace(trace, timeout_in=timeout_in, sources=dict(crew.sources))
             faults = tuple(crew.faults)
         return Glance(trace, self._report(session, trace), faults)

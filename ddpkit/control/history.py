@@ -98,6 +98,10 @@ class History:
         """When an unfinished call was issued, by `time.monotonic()`."""
         return self._unfinished[call_id].slot.issued_at
 
+    def queue(self) -> list[Collective]:
+        """The unfinished calls, at a cost that does not grow with the finished ones."""
+        return [self._record(entry) for entry in self._unfinished.values()]
+
     def collectives(self, latest: int) -> tuple[Collective, ...]:
         """All that it takes to tell who waits for whom, and the `latest` finished calls."""
         finished = chain(islice(reversed(self._finished), latest), self._latest_of_channel.values())

@@ -150,7 +150,7 @@ class Link:
         if activity == journal.WAITING:
             awaited = [
                 call
-                for call in common.queue
+                for call in self.history.queue()
                 if header.awaited in (call.id, journal.ANY_CALL, journal.INFERRED)
             ]
             site = awaited[0].site if awaited else site

@@ -10,7 +10,7 @@ from ddpkit.diagnosis.live import find
 from ddpkit.diagnosis.pairing import position
 from ddpkit.diagnosis.waits import Waits
 from ddpkit.errors import StateError
-from ddpkit.trace import Collective, Expiry, RankSnapshot, Trace
+from ddpkit.trace import Collective, Expiry, RankSnapshot
 from ddpkit.trace.watchdog import as_timeout
 from ddpkit.wire.messages import Wake
 
@@ -80,8 +80,8 @@ class Monitor:
         self._found_at.clear()
         self._known.clear()
 
-    def timeout_in(self, trace: Trace) -> float | None:
-        return 0 if self.expired else min(map(_time_left, self._timed(trace)), default=None)
+    def timeout_in(self) -> float | None:
+        return 0 if self.expired else min(map(_time_left, self._timed()), default=None)
 
     def join(self) -> None:
         self._thread.join()
@@ -135,7 +135,7 @@ class Monitor:
             if seconds < _EPSILON:
                 crew.send([link.rank], Wake(naps[link].nap))
         next_wake = min(wakes_in.values(), default=math.inf)
-        timeout_in = self.timeout_in(trace) if crew.patience.running else None
+        timeout_in = self.timeout_in() if crew.patience.running else None
         next_event = min(next_wake, math.inf if timeout_in is None else timeout_in)
 
         if timeout_in is not None and timeout_in < _EPSILON <= next_wake:
@@ -178,14 +178,14 @@ class Monitor:
             found_at[key] = self._found_at.get(key, now)
         self._found_at = found_at
 
-    def _timed(self, trace: Trace) -> list[Collective]:
-        links = self._crew.links
+    def _timed(self) -> list[Collective]:
+        """The calls that can time out, as of the latest trace."""
         return [
             call
-            for rank in trace.ranks
-            if links[rank.rank].busy
-            for call in rank.queue
-            if links[rank.rank].history.issued_at(call.id) > self._excused_until
+            for link in self._crew.links
+            if link.busy
+            for call in link.history.queue()
+            if link.history.issued_at(call.id) > self._excused_until
             and (call.blocking or call.op != "new_group")
         ]
 
@@ -195,17 +195,15 @@ class Monitor:
         crew.patience.run(False)
         page = crew.since
         crew.locate(link for link in crew.links if link.nap() is None)
-        trace = crew.trace(brief=True)
-        first = min(self._timed(trace), key=_time_left, default=None)
+        trace, timed = crew.trace(brief=True), self._timed()
+        first = min(timed, key=_time_left, default=None)
         if first is None or _time_left(first) > _EPSILON or crew.since != page:
             self.restart_clocks()  # it finished at the last moment
             return
         # Ranks reach a call moments apart, and their watchdogs would fire moments apart.
         slack = max(1.0, (first.timeout or 0) / 100)
         overdue = [
-            call
-            for call in self._timed(trace)
-            if position(call) == position(first) and _time_left(call) < slack
+            call for call in timed if position(call) == position(first) and _time_left(call) < slack
         ]
         overdue.sort(key=lambda call: call is not first)
         crew.expiries.append(Expiry(at=crew.time.now(), overdue=tuple(overdue), ranks=trace.ranks))

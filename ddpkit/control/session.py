@@ -141,8 +141,7 @@ class Session:
                 crew.locate(crew.links)
             else:
                 crew.locate(running, _LOCATE_PATIENCE)
-            trace = crew.trace(brief)
-            return replace(trace, timeout_in=self.monitor.timeout_in(trace))
+            return replace(crew.trace(brief), timeout_in=self.monitor.timeout_in())
 
     def report(self, trace: Trace) -> Report:
         with self.crew.lock:
