@@ -164,6 +164,7 @@ class History:
             peer=None if slot.peer < 0 else slot.peer,
             visit=slot.visit or None,
             iteration=slot.iteration or None,
+            batch=slot.batch or None,
             issued_at=time(slot.issued_at),
             started_at=time(slot.started_at) if slot.started_at else None,
             blocked_at=time(slot.blocked_at) if slot.blocked_at else None,

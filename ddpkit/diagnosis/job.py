@@ -9,6 +9,7 @@ from ddpkit.diagnosis.pairing import position
 from ddpkit.diagnosis.report import Finding, Mark, Report
 from ddpkit.diagnosis.sides import Side, describe, marks, place, queued_behind, ranks_of, split
 from ddpkit.diagnosis.slow import find_slow
+from ddpkit.diagnosis.streams import earlier_in_other_queues
 from ddpkit.diagnosis.waits import Waits
 from ddpkit.trace import Collective, Expiry, RankSnapshot, Site, Trace
 from ddpkit.trace.watchdog import as_timeout
@@ -142,6 +143,7 @@ def _undecided(waits: Waits, trace: Trace, sides: list[Side], unknown: set[int])
                     seq=call.seq,
                     waiting=ranks_of(side),
                     sites=marks(waits, side),
+                    likely=earlier_in_other_queues(waits, side),
                     help="add the records from every node's folder."
                     if missing
                     else "explain it again. If it stands still, test the network and the GPUs.",

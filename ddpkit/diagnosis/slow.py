@@ -3,6 +3,7 @@
 from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.diagnosis.sides import describe, marks, matched_before, place, queued_behind, ranks_of
+from ddpkit.diagnosis.streams import earlier_in_other_queues
 from ddpkit.diagnosis.waits import Waits
 from ddpkit.trace import Collective, Expiry, RankSnapshot
 from ddpkit.words import duration, name_ranks
@@ -82,10 +83,10 @@ def _help(slow: list[RankSnapshot], overdue: Collective) -> str:
 
 
 def _stalled(waits: Waits, calls: list[Collective]) -> Finding:
-    first = calls[0]
+    first, behind = calls[0], earlier_in_other_queues(waits, calls)
     return Finding(
         kind="stalled-collective",
-        certainty="likely",
+        certainty="unknown" if behind else "likely",
         headline=(
             f"every rank issued {describe(first)} ({place(first)}), and it did not finish in "
             f"{duration(first.timeout or 0)}"
@@ -94,6 +95,9 @@ def _stalled(waits: Waits, calls: list[Collective]) -> Finding:
         seq=first.seq,
         waiting=ranks_of(calls),
         sites=marks(waits, calls),
-        likely=["the transport or the hardware, or a timeout too short for this much data."],
+        likely=[
+            *behind,
+            "the transport or the hardware, or a timeout too short for this much data.",
+        ],
         help="run the same collective alone on the same devices.",
     )

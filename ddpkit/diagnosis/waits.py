@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from ddpkit.diagnosis.pairing import Need, Pairing
+from ddpkit.diagnosis.streams import as_devices_run_them
 from ddpkit.trace import STARTUP, Collective, RankSnapshot, Trace
 
 
@@ -16,7 +17,8 @@ class Waits(Pairing):
     """
 
     def __init__(self, trace: Trace, ranks: Sequence[RankSnapshot] | None = None) -> None:
-        super().__init__(ranks or trace.ranks, trace.groups, trace.since)
+        on_devices = as_devices_run_them(ranks or trace.ranks, trace.groups, trace.since)
+        super().__init__(on_devices, trace.groups, trace.since)
         self.trace = trace
         self.at_timeout = ranks is not None
         self.awaited = {rank.rank: calls for rank in self.ranks if (calls := rank.awaited)}

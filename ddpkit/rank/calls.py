@@ -56,6 +56,7 @@ class Call:
     peer: int = -1
     visit: int = 0
     iteration: int = 0
+    batch: int = 0
 
     id: int = 0
     note: int = 0
@@ -166,6 +167,7 @@ class Ledger:
             call.peer,
             call.visit,
             call.iteration,
+            call.batch,
             call.issued_at,
             call.started_at,
             call.blocked_at,

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from ddpkit.rank import frames
+from ddpkit.rank import completion, frames
 from ddpkit.rank.calls import Call
 from ddpkit.rank.flow import Flow
-from ddpkit.rank.ops import Op
 from ddpkit.wire.journal import INFERRED, RUNNING, WAITING
 
 _POLL = 0.02
@@ -26,35 +25,54 @@ class DeviceWatcher:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self._watched: dict[Call, Callable[[], bool]] = {}
+        self._watched: dict[Call, completion.IsDone] = {}
         self._thread: threading.Thread | None = None
 
-    def pass_on(self, call: Call, op: Op, redispatch: Callable[[], Any]) -> Any:
+    def pass_on(
+        self,
+        calls: list[Call],
+        stream: torch.cuda.Stream,
+        launch: Callable[[], Any],
+        work_in: Callable[[Any], Any] = lambda work: work,
+    ) -> Any:
         with self._flow.status.lock:
-            self._flow.issue(call, started=True)
-            self._watched[call] = lambda: False  # set-up and barriers block the host in the launch
+            for call in calls:
+                self._flow.issue(call, started=True)
+                self._watched[call] = lambda: False  # set-up and barriers block in the launch
             if self._thread is None:
                 self._thread = threading.Thread(target=self._poll, name="ddpkit-gpu", daemon=True)
                 self._thread.start()
         try:
-            result = redispatch()
-            self._watched[call] = completion(op.work_in(result))
+            result = launch()
+            is_done = completion.on_device(work_in(result), stream)
         except Exception as error:
-            self._flow.finish(call, error)
-            self._watched[call] = lambda: True
+            self._finish(calls, error)
             raise
+        with self._flow.status.lock:
+            self._watched.update(dict.fromkeys(calls, is_done))
         return result  # untouched: it may hold a null Work
+
+    def _finish(self, calls: list[Call], error: Exception | None = None) -> None:
+        with self._flow.status.lock:
+            for call in calls:
+                self._flow.finish(call, error)
+                del self._watched[call]
+
+    def _reap(self) -> None:
+        for call, is_done in list(self._watched.items()):
+            try:
+                if is_done():
+                    self._finish([call])
+            except RuntimeError as error:
+                self._finish([call], error)
 
     def _poll(self) -> None:
         status = self._flow.status
         position, moved_at, inferred = None, 0.0, False
         while True:
             time.sleep(_POLL)
-            finished = [call for call, is_done in list(self._watched.items()) if is_done()]
+            self._reap()
             with status.lock:
-                for call in finished:
-                    self._flow.finish(call)
-                    del self._watched[call]
                 frame = frames.main_frame()
                 now = frame and (id(frame), frame.f_lasti, next(reversed(self._watched), None))
                 if now != position or not self._watched:
@@ -69,12 +87,3 @@ class DeviceWatcher:
                 if not self._watched:
                     self._thread = None
                     return
-
-
-def completion(work: Any) -> Callable[[], bool]:
-    """Tells whether the device has finished a call that has just been queued."""
-    if work is not None:
-        return work.get_future_result().done  # type: ignore[no-any-return]
-    event = torch.cuda.Event()  # a synchronous call runs on the current stream
-    event.record()
-    return event.query

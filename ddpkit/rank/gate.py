@@ -94,12 +94,13 @@ class Gate:
         else:
             self._lines.stop()
 
-    def admit(self, call: Call) -> bool:
+    def admit(self, call: Call, mid_batch: bool = False) -> bool:
         """Stop before `call` for as long as need be. False if it is to be skipped."""
         if (self._pace.how == "resume" and not self._faults) or not acts_for_main():
             return True
         upcoming = self._ledger.upcoming(call)
-        if self._stops_before(call, upcoming):
+        in_one_step = mid_batch and self._pace.how != "run to"
+        if not in_one_step and self._stops_before(call, upcoming):
             self.hold(upcoming)
         self._permit = False
         for fault in self._faults:

@@ -190,4 +190,6 @@ wrap_join_handle = functools.partial(
 )
 wrap_new_group = functools.partial(wrap, distributed_c10d, "_new_group_with_tag")
 wrap_group_factory = functools.partial(wrap, distributed_c10d, "_new_process_group_helper")
+wrap_batch_start = functools.partial(wrap, torch.distributed.ProcessGroup, "_start_coalescing")
+wrap_batch_end = functools.partial(wrap, torch.distributed.ProcessGroup, "_end_coalescing")
 wrap_future_wait = functools.partial(wrap, _C.Future, "wait")

@@ -44,7 +44,9 @@ class CallReader:
         self.origins.clear()
         self._descriptions.clear()
 
-    def read(self, op: Op, args: tuple[Any, ...], origin: Origin) -> Call:
+    def read(
+        self, op: Op, args: tuple[Any, ...], origin: Origin, stream: torch.cuda.Stream | None
+    ) -> Call:
         group = self._groups.of(dist.ProcessGroup.unbox(args[op.group_at]))
         blocking = origin.waits_at_once or op.is_synchronous(args)
         issuer, iteration, visit = origin.issuer, 0, 0
@@ -58,11 +60,12 @@ class CallReader:
         elif issuer == "user" and (origin.via is None or "object" in origin.via):
             visit = origin.visit(issuer)
 
-        key = (op, group, origin, issuer, blocking, *op.fingerprint(args))
+        lane = None if stream is None else stream.cuda_stream
+        key = (op, group, origin, issuer, blocking, lane, *op.fingerprint(args))
         if (description := self._descriptions.get(key)) is None:
             if len(self._descriptions) >= _MOST_CACHED:
                 self._descriptions.clear()
-            fields = {"issuer": issuer, "blocking": blocking}
+            fields = {"issuer": issuer, "blocking": blocking, "stream": lane}
             description = self._descriptions[key] = self._read_new(op, args, group, origin, fields)
         return Call(description, None, blocking, description.peer, visit, iteration)
 
@@ -76,6 +79,8 @@ class CallReader:
     ) -> Description:
         named = op.named(args)
         fields |= op.fields(op.read(args, named), group)
+        if fields["stream"] is not None and fields["tag"]:
+            fields["tag"] = 0  # NCCL ignores tags
         if op.name == "monitored_barrier" and named["timeout"] / 1000 > NEAR_DEADLINE:
             fields["timeout"] = named["timeout"] / 1000
         description = self.describe(group, origin, fields)

@@ -14,17 +14,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ddpkit.control.clock import Clock
 from ddpkit.control.history import History
-from ddpkit.rank import frames, internals
+from ddpkit.rank import completion, frames, internals
+from ddpkit.rank.batches import Batches
 from ddpkit.rank.calls import Call, Ledger
 from ddpkit.rank.cells import describe_error
-from ddpkit.rank.device import completion
 from ddpkit.rank.groups import Groups
 from ddpkit.rank.ops import Op
 from ddpkit.rank.reader import CallReader
@@ -56,42 +58,56 @@ class Recorder:
         self._clock = Clock()
         self._ledger = Ledger(journal.Writer(memory), self._lock)
         self._history = History(journal.Reader(memory), self._clock, self._clock, lambda own: own)
-        self._watched: dict[Call, Callable[[], bool]] = {}
+        self._watched: dict[Call, completion.IsDone] = {}
         self._last_call = time.monotonic()
 
         internals.hide_from_compiler()
         self._groups = Groups(rank, world_size, in_a_world=False)
         self._reader = CallReader(rank, self._groups)
+        self._batches = Batches(self._pass_on)
         self._reader.intercept(self._kernel)
         atexit.register(self._at_exit)
         threading.Thread(target=self._keep_writing, name="ddpkit-record", daemon=True).start()
 
     def _kernel(self, op: Op, keyset: Any, *args: Any) -> Any:
         keyset &= internals.BELOW_TAP
-        call = None if keyset.has(internals.META_KEY) else self._note(op, args)
-        try:
-            result = op.redispatch(keyset, *args)
-        except Exception as error:
-            if call:
-                self._finish(call, error)
-            raise
-        if call:
+        launch = partial(op.redispatch, keyset, *args)
+        call = stream = None
+        if not self._stopped and not keyset.has(internals.META_KEY):
             with self._harmlessly(), self._lock:
-                on_device = keyset.has(internals.CUDA_KEY)
-                self._watched[call] = (completion if on_device else _on_host)(op.work_in(result))
-        return result
+                self._backend = self._backend or str(dist.get_backend())
+                stream = completion.stream_of(op, args) if keyset.has(internals.CUDA_KEY) else None
+                call = self._reader.read(op, args, self._reader.origins.current(), stream)
+        if call is None or (stream is not None and self._batches.join(call, stream)):
+            return launch()
+        return self._pass_on([call], stream, launch, op.work_in)
 
-    def _note(self, op: Op, args: tuple[Any, ...]) -> Call | None:
-        if self._stopped:
-            return None
+    def _pass_on(
+        self,
+        calls: list[Call],
+        stream: torch.cuda.Stream | None,
+        launch: Callable[[], Any],
+        work_in: Callable[[Any], Any] = lambda work: work,
+    ) -> Any:
         with self._harmlessly(), self._lock:
-            call = self._reader.read(op, args, self._reader.origins.current())
-            self._backend = self._backend or str(dist.get_backend())
             self._reap(oldest_only=True)
-            self._ledger.issue(call, started=True)
+            for call in calls:
+                self._ledger.issue(call, started=True)
             self._last_call = time.monotonic()
-            return call
-        return None
+        try:
+            result = launch()
+        except Exception as error:
+            with self._harmlessly():
+                for call in calls:
+                    self._finish(call, error)
+            raise
+        with self._harmlessly(), self._lock:
+            work = work_in(result)
+            is_done = (
+                completion.on_host(work) if stream is None else completion.on_device(work, stream)
+            )
+            self._watched.update(dict.fromkeys(calls, is_done))
+        return result
 
     def _reap(self, oldest_only: bool = False) -> None:
         """Let go of finished calls, and so of their tensors."""
@@ -224,23 +240,6 @@ class Recorder:
             print(
                 f"ddpkit.record on rank {self._rank} {problem}. The job goes on.", file=sys.stderr
             )
-
-
-def _on_host(work: Any) -> Callable[[], bool]:
-    """Tells whether the call has finished, and raises its error if it failed."""
-    if work is None:
-        return lambda: True
-    try:
-        future = work.get_future()
-    except RuntimeError:  # a send or recv counts as completed once it has been waited for
-        return work.is_completed  # type: ignore[no-any-return]
-
-    def is_done() -> bool:
-        if done := bool(future.done()):
-            future.wait()
-        return done
-
-    return is_done
 
 
 def _excerpts(sites: list[Site]) -> dict[str, str]:

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from ddpkit.errors import UsageError
-from ddpkit.rank import frames, internals
+from ddpkit.rank import completion, frames, internals
+from ddpkit.rank.batches import Batches
 from ddpkit.rank.calls import Call
 from ddpkit.rank.device import DeviceWatcher
 from ddpkit.rank.flow import Flow
@@ -40,6 +41,7 @@ class Tap:
         self._groups = Groups(rank, world_size, in_a_world=True)
         self._reader = CallReader(rank, self._groups)
         self._devices = DeviceWatcher(flow)
+        self._batches = Batches(self._devices.pass_on)
         self.models = self._reader.models
         self._reader.intercept(self._kernel)
         internals.wrap_new_group(self._new_group)
@@ -63,13 +65,18 @@ class Tap:
         flow, thread = self._flow, threading.get_ident()
         if thread != frames.MAIN_THREAD:
             _refuse_in_eval(op.name)
+        on_device = not flow.guarded and keyset.has(internals.CUDA_KEY)
+        stream = completion.stream_of(op, args) if on_device else None
         origin = self._reader.origins.current()
-        call = self._reader.read(op, args, origin)
-        if not self._gate.admit(call):
+        call = self._reader.read(op, args, origin, stream)
+        if not self._gate.admit(call, mid_batch=on_device and self._batches.has_members):
             call.state = FINISHED
             return op.result(args, StandIn(flow, call).boxed())
-        if not flow.guarded and keyset.has(internals.CUDA_KEY):
-            return self._devices.pass_on(call, op, partial(op.redispatch, keyset, *args))
+        if stream is not None:
+            launch = partial(op.redispatch, keyset, *args)
+            if self._batches.join(call, stream):
+                return launch()
+            return self._devices.pass_on([call], stream, launch, op.work_in)
         if op.name == "monitored_barrier":
             return self._monitored_barrier(call, op.named(args)["timeout"] / 1000)
 

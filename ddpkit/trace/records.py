@@ -75,6 +75,8 @@ class Collective:
     iteration: int | None = None  # of the DDP model that issued it, from 1
     visit: int | None = None  # how often the cell has made this call from this line
     blocking: bool = False  # known to be waited for at once
+    stream: int | None = None  # on a GPU, the caller's; a blocking call holds up the later ones
+    batch: int | None = None  # shared by the calls that NCCL launched together
 
     issued_at: float | None = None
     started_at: float | None = None

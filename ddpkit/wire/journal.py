@@ -45,6 +45,7 @@ class Slot(NamedTuple):
     peer: int  # -1 for none
     visit: int
     iteration: int
+    batch: int
     issued_at: float
     started_at: float
     blocked_at: float
@@ -56,7 +57,7 @@ _VERSION, _LAST_ID, _NOTES_END = range(3)
 _STATUS_START = 24
 # The records after them can, so each ends in a checksum.
 _STATUS = struct.Struct("=QBdq?Q")
-_SLOT = struct.Struct("=QQBQQiQQdddd")
+_SLOT = struct.Struct("=QQBQQiQQIdddd")
 _SEALED = 0x2144DF1C  # the CRC-32 of any bytes that end in their own
 _LENGTH = struct.Struct("=I")
 _RECORD_SIZE = 96

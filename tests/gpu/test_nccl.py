@@ -62,6 +62,33 @@ def test_a_delay_runs_into_the_timeout(world):
 
 
 @needs_two
+def test_a_batch_is_one_step_and_finishes_as_a_whole(world):
+    ring = """
+        y = torch.zeros_like(x)
+        send = dist.P2POp(dist.isend, x, (rank + 1) % world_size)
+        recv = dist.P2POp(dist.irecv, y, (rank - 1) % world_size)
+        for work in dist.batch_isend_irecv([send, recv]): work.wait()
+        y.item();
+    """
+    world.run(ring, paused=True)
+    world.step(0)
+    assert [call.op for call in world.queues()[0]] == ["send", "recv"]
+    world.resume()
+    assert (states(world), world.eval("y.item()")) == (["idle"] * GPUS, GPUS)
+
+
+@needs_two
+def test_two_groups_in_two_orders_are_a_cycle(world):
+    world.run("""
+        groups = [dist.new_group(), dist.new_group()]
+        for group in groups: dist.all_reduce(x, group=group)
+        x.item();
+    """)
+    world.run("for group in groups[:: 1 if rank else -1]: dist.all_reduce(x, group=group)")
+    assert [finding.kind for finding in world.diagnose().findings] == ["wait-cycle"]
+
+
+@needs_two
 def test_restart_gets_out_of_a_hang(world):
     pids = [rank.pid for rank in world.snapshot().ranks]
     world.run("if rank: dist.all_reduce(x); x.item()")

@@ -27,6 +27,8 @@ from ddpkit.rank import internals, ops
         (dist.Reducer, "_reset_state"),
         (dist.Reducer, "_set_forward_pass_work_handle"),
         (dist.Work, "_source_rank"),
+        (dist.ProcessGroup, "_start_coalescing"),
+        (dist.ProcessGroup, "_end_coalescing"),
         (distributed_c10d._world, "group_count"),
         (distributed_c10d._world, "pg_map"),
         (torch.autograd.Variable._execution_engine, "queue_callback"),

@@ -1,54 +1,19 @@
-"""A back end that returns to the host at once, as NCCL does, built on gloo."""
+"""Worlds on a back end that returns to the host at once, as NCCL does."""
 
 import pytest
 
-from tests.helpers import eventually, only_finding, states
+from tests.helpers import eventually, only_finding, sites, states
 
-BACK_END = """
-import queue, threading
-from ddpkit.rank import internals
-
-internals.CUDA_KEY = torch._C.DispatchKey.CPU  # the tap takes these calls for a GPU's
-stream, queued = queue.Queue(), []
-
-class Queued(dist.Work):
-    def __init__(self):
-        super().__init__()
-        self.result_future = torch.futures.Future()
-    def wait(self, timeout=None): return True  # as on NCCL, it only orders streams
-    def get_future_result(self): return self.result_future
-
-def all_reduce(tensors, group, *rest):
-    queued.append(Queued())
-    stream.put((tensors, dist.ProcessGroup.unbox(group), queued[-1]))
-    return tensors, queued[-1].boxed()
-
-def device():
-    while True:
-        tensors, group, work = stream.get()
-        group._get_backend(torch.device("cpu")).allreduce(tensors).wait()
-        work.result_future.set_result(0)
-        stream.task_done()
-
-def item(x):
-    stream.join()
-    return x.item()
-
-library = torch.library.Library("c10d", "IMPL")
-library.impl("allreduce_", all_reduce, "CPU")
-threading.Thread(target=device, daemon=True).start()
-x = torch.ones(1)
-"""
-
+BACK_END = "from tests.gpu_like import exchange, item; x, y = torch.ones(1), torch.zeros(1)"
 THREE = "for _ in range(3): dist.all_reduce(x)\ntotal = item(x)"
 
 
 @pytest.fixture
 def gpu_like(spawn):
-    def start(**options):
-        world = spawn(2, mode="observe", **options)
+    def start(ranks=2, **options):
+        world = spawn(ranks, mode="observe", **options)
         world.run(BACK_END)
-        assert states(world) == ["idle"] * 2
+        assert states(world) == ["idle"] * ranks
         return world
 
     return start
@@ -94,6 +59,7 @@ def test_a_missing_call_is_found_and_restart_gets_out(gpu_like):
 def test_a_host_that_only_sleeps_is_not_called_deadlocked(gpu_like):
     world = gpu_like()
     code = """
+        import threading
         groups, go = [dist.new_group(), dist.new_group()], threading.Event()
         dist.all_reduce(x, group=groups[rank], async_op=True)
         go.wait()
@@ -108,3 +74,99 @@ def test_a_cycle_of_inferred_waits_is_only_likely(gpu_like):
     world.run("groups = [dist.new_group(), dist.new_group()]")
     world.run("dist.all_reduce(x, group=groups[rank]); item(x)")
     assert (only_finding(world).kind, only_finding(world).certainty) == ("wait-cycle", "likely")
+
+
+IN_TWO_ORDERS = """
+    groups = [dist.new_group(), dist.new_group()]
+    dist.all_reduce(x, group=groups[rank == 2], async_op=later)
+    dist.all_reduce(x, group=groups[rank != 2], async_op=later)
+"""
+
+
+@pytest.mark.parametrize("ending", ["item(x)", "pass", "if rank: item(x)"])
+def test_calls_that_were_all_queued_but_in_two_orders_are_a_cycle(gpu_like, ending):
+    world = gpu_like(3)
+    world.run("later = False")
+    world.run(f"{IN_TWO_ORDERS}    {ending}")
+    finding = only_finding(world)
+    assert (finding.kind, finding.certainty, finding.culprits) == ("wait-cycle", "likely", [2])
+    assert [len(queue) for queue in world.queues()] == [2, 2, 2]
+    assert "wait for each other" in repr(world.diagnose())
+    assert "ALLREDUCE" in str(world.watchdog_log())
+
+
+def test_a_stall_behind_an_async_call_is_not_put_down_to_the_hardware(gpu_like):
+    world = gpu_like(3, timeout=5)
+    world.run("later = True")
+    world.run(f"{IN_TWO_ORDERS}    item(x)", wait=False)
+    eventually(lambda: world.diagnose().findings)
+    finding = only_finding(world)
+    assert (finding.kind, finding.certainty) == ("stalled-collective", "unknown")
+    assert "which it queued earlier" in finding.likely[0]
+
+
+def test_a_rank_whose_stream_waits_for_a_slow_one_is_a_victim(gpu_like):
+    world = gpu_like(3, fast_forward=True)
+    world.run("left, right = dist.new_group([0, 1]), dist.new_group([1, 2])")
+    world.run("""
+        if rank == 2: ddpkit.sleep(900)
+        if rank == 1: ddpkit.sleep(100)
+        if rank > 0: dist.all_reduce(x, group=right)
+        if rank < 2: dist.all_reduce(x, group=left)
+        item(x)
+    """)
+    finding = only_finding(world)
+    assert (finding.kind, finding.culprits, finding.waiting) == ("slow-rank", [2], [0, 1])
+
+
+def test_two_groups_in_one_order_give_no_finding(gpu_like):
+    world = gpu_like(3)
+    world.delay(1, 0.02, every=True, seed=0)
+    world.run("""
+        groups = [dist.new_group(), dist.new_group()]
+        for group in groups * 20: dist.all_reduce(y, group=group)
+        item(y);
+    """)
+    assert (states(world), world.diagnose().findings) == (["idle"] * 3, [])
+
+
+RING = "exchange((dist.isend, x + rank, (rank + 1) % 3), (dist.irecv, y, (rank - 1) % 3)); item(y);"
+
+
+def test_a_batch_is_one_step_and_finishes_as_a_whole(gpu_like):
+    world = gpu_like(3)
+    world.run(RING, paused=True)
+    world.step(0)
+    world.step(1)
+    assert states(world) == ["waiting", "waiting", "paused"]
+    assert [[call.op for call in queue] for queue in world.queues()] == [["send", "recv"]] * 2 + [
+        []
+    ]
+    assert world.diagnose().findings == []
+    world.step(2)
+    assert [world.eval("y.item()", rank) for rank in range(3)] == [3, 1, 2]
+    assert list(world.queues()) == [[], [], []]
+
+
+def test_a_delay_inside_a_batch_holds_all_of_it(gpu_like):
+    world = gpu_like(3, fast_forward=True)
+    world.delay(2, 900, op="recv")
+    world.run(RING)
+    assert (only_finding(world).kind, only_finding(world).culprits) == ("slow-rank", [2])
+    assert world.queues()[2] == []
+
+
+def test_a_rank_that_leaves_out_its_batch_is_named(gpu_like):
+    world = gpu_like(3)
+    world.run(f"if rank < 2: {RING}")
+    finding = only_finding(world)
+    assert finding.kind == "missing-collective"
+    assert ([2], 1, None) in sites(finding)
+
+
+def test_tags_are_ignored(gpu_like):
+    world = gpu_like(fast_forward=True)
+    world.run("dist.recv(y, 0, tag=2) if rank else dist.send(x, 1, tag=1); item(y);")
+    world.run("ddpkit.sleep(900) if rank else dist.send(x, 1, tag=1); item(y);")
+    assert (only_finding(world).kind, only_finding(world).culprits) == ("slow-rank", [1])
+    assert {call.tag for rank in world.snapshot().ranks for call in rank.collectives} == {0}
