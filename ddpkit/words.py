@@ -3,14 +3,20 @@
 from collections.abc import Iterable
 
 
+def consecutive(numbers: Iterable[int]) -> list[list[int]]:
+    """Split numbers, in their order, wherever the next is not one more."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return runs
+
+
 def ranges(ranks: Iterable[int]) -> str:
     """Fold ranks into text: `0-3`, `0,1,3`."""
-    runs: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
+    runs = consecutive(sorted(set(ranks)))
     return ",".join(
         f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs
     )

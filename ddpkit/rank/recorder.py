@@ -37,7 +37,6 @@ _TICK = 0.25
 _STALL = 2.0  # a call that has been unfinished this long is being waited for
 _QUIET = 0.5  # write as soon as the calls have stopped for this long,
 _REFRESH = 5.0  # and this often in any case
-_KEPT = 32  # finished calls in a file
 _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_PORT")
 
 
@@ -173,7 +172,7 @@ class Recorder:
         with self._lock:
             self._reap()
             self._history.catch_up()
-            calls = self._history.collectives(_KEPT)
+            calls = self._history.collectives(rank_file.KEPT)
             rank = self._snapshot(calls, exiting)
             groups = {name: rank_file.pack_members(m) for name, m in self._history.groups.items()}
         sites = [rank.site, *rank.stack, *(call.site for call in calls)]

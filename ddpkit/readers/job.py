@@ -11,6 +11,7 @@ from ddpkit.trace.rank_file import RankFile
 from ddpkit.words import count, name_ranks
 
 _MOST_RANKS = 1 << 20
+_FINISHED_CALLS = 16_384  # read from all files together, so that a large job opens in seconds
 _TIMES = ("issued_at", "started_at", "blocked_at", "finished_at")
 
 
@@ -21,9 +22,10 @@ def is_record(path: Path) -> bool:
 def read(paths: Sequence[Path], ignored: int = 0, folder: Path | None = None) -> Trace:
     """`ignored` counts other files that were given along with these."""
     files, problems = [], []
+    keep = max(4, _FINISHED_CALLS // max(len(paths), 1))
     for path in sorted(paths):
         try:
-            files.append(_checked(path, rank_file.read(path)))
+            files.append(_checked(path, rank_file.read(path, keep)))
         except ReadError as error:
             problems.append(str(error))
     if not files:
@@ -41,6 +43,8 @@ def read(paths: Sequence[Path], ignored: int = 0, folder: Path | None = None) ->
             f"Left out {count(others, 'record')} of other runs. A restart's records are in a "
             "folder restart-N, which can be explained by itself."
         )
+    if any(file.rank.dropped for file in chosen.values()):
+        notes.append(f"Read only the last {keep} finished collectives of each rank.")
     if ignored:
         notes.append(f"Left out {count(ignored, 'other file')}; explain logs by themselves.")
     return _trace(chosen, run[2], tuple(notes))

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
-from functools import cache
+from functools import cache, lru_cache
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from ddpkit.trace.evidence import Evidence
+from ddpkit.trace.records import Site
 
 _FOREVER = "inf"  # JSON has no infinity
 
@@ -26,11 +27,15 @@ class Malformed(ValueError):
 class Codec(NamedTuple):
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
+    # Values of these types decode to themselves. A large job has millions, so they skip the call.
+    as_is: frozenset[type] = frozenset()
 
 
 @cache
 def codec(kind: Any) -> Codec:
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Site:
+        return _shared(_record(kind))
     if is_dataclass(kind):
         return _record(kind)
     if origin in (Union, UnionType):
@@ -45,9 +50,10 @@ def codec(kind: Any) -> Codec:
         return Codec(
             lambda number: _FOREVER if number == math.inf else number,
             lambda value: math.inf if value == _FOREVER else _checked(value, float, int),
+            frozenset([float, int]),
         )
     if kind in (int, str, bool):
-        return Codec(_same, lambda value: _checked(value, kind))
+        return Codec(_same, lambda value: _checked(value, kind), frozenset([kind]))
     raise TypeError(f"the trace file has no form for {kind}")
 
 
@@ -57,6 +63,7 @@ def _record(kind: Any) -> Codec:
     parts = {field.name: codec(hints[field.name]) for field in fields(kind)}
     defaults = {field.name: _default(field) for field in fields(kind)}
     required = {name for name, default in defaults.items() if default is MISSING}
+    as_is = {name: part.as_is for name, part in parts.items()}
 
     def encode(record: object) -> dict[str, Any]:
         return {
@@ -68,9 +75,30 @@ def _record(kind: Any) -> Codec:
     def decode(value: Any) -> object:
         if missing := required - _checked(value, dict).keys():
             raise Malformed(f"has no {min(missing)!r}")
-        return kind(**{k: _within(k, parts[k], v) for k, v in value.items() if k in parts})
+        given = {
+            k: v if type(v) in as_is[k] and v == v else _within(k, parts[k], v)  # v != v for NaN
+            for k, v in value.items()
+            if k in parts
+        }
+        return kind(**given)
 
     return Codec(encode, decode)
+
+
+def _shared(record: Codec) -> Codec:
+    """For a flat record that recurs: equal values are decoded once."""
+
+    @lru_cache(maxsize=4096)
+    def decode_items(*items: tuple[str, Any]) -> Any:
+        return record.decode(dict(items))
+
+    def decode(value: Any) -> Any:
+        try:
+            return decode_items(*value.items())
+        except (AttributeError, TypeError):  # it is not flat, and the record's codec says how
+            return record.decode(value)
+
+    return Codec(record.encode, decode)
 
 
 def _union(kinds: tuple[Any, ...]) -> Codec:
@@ -81,6 +109,7 @@ def _union(kinds: tuple[Any, ...]) -> Codec:
     return Codec(
         lambda value: None if value is None else inner.encode(value),
         lambda value: None if value is None else inner.decode(value),
+        inner.as_is,
     )
 
 
@@ -98,10 +127,14 @@ def _tagged(kinds: list[Any]) -> Codec:
 
 
 def _sequence(item: Codec) -> Codec:
-    return Codec(
-        lambda items: [item.encode(each) for each in items],
-        lambda value: tuple([_within(i, item, v) for i, v in enumerate(_checked(value, list))]),
-    )
+    as_is = item.as_is - {float}
+
+    def decode(value: Any) -> tuple[Any, ...]:
+        if type(value) is list and as_is.issuperset(map(type, value)):
+            return tuple(value)
+        return tuple([_within(i, item, each) for i, each in enumerate(_checked(value, list))])
+
+    return Codec(lambda items: [item.encode(each) for each in items], decode)
 
 
 def _mapping(item: Codec) -> Codec:

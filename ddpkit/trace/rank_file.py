@@ -5,12 +5,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ddpkit.errors import ReadError
 from ddpkit.trace.codec import Malformed, codec
 from ddpkit.trace.records import RankSnapshot
+from ddpkit.words import consecutive
 
 FORMAT = 1
+KEPT = 32  # finished calls in a file
 NAME = re.compile(r"ddpkit-rank-\d+\.json")
 
 
@@ -35,11 +38,14 @@ def dumps(record: RankFile) -> str:
     return json.dumps({"ddpkit": "rank", "format": FORMAT, "rank": codec(RankFile).encode(record)})
 
 
-def read(path: Path) -> RankFile:
+def read(path: Path, keep: int = KEPT) -> RankFile:
+    """Of the finished collectives, only the last `keep` are decoded."""
     try:
         document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:
             raise ReadError(f"{path}: a newer ddpkit wrote it")
+        if keep < KEPT:
+            _thin(document["rank"]["rank"], keep)
         record: RankFile = codec(RankFile).decode(document["rank"])
     except OSError as error:
         raise ReadError(f"{path}: {error.strerror}") from None
@@ -48,15 +54,18 @@ def read(path: Path) -> RankFile:
     return record
 
 
+def _thin(rank: dict[str, Any], keep: int) -> None:
+    """Sends and recvs stay, because they are matched by counting."""
+    if "collectives" in rank:
+        calls = rank["collectives"]
+        old = [call["id"] for call in calls if call["state"] == "finished" and call["seq"]][:-keep]
+        rank["collectives"] = [call for call in calls if call["id"] not in old]
+        rank["dropped"] = len(old)
+
+
 def pack_members(members: tuple[int, ...]) -> str:
     """In their order, which `words.ranges` does not keep."""
-    runs: list[list[int]] = []
-    for member in members:
-        if runs and runs[-1][1] == member - 1:
-            runs[-1][1] = member
-        else:
-            runs.append([member, member])
-    return ",".join(f"{first}-{last}" for first, last in runs)
+    return ",".join(f"{run[0]}-{run[-1]}" for run in consecutive(members))
 
 
 def unpack_members(text: str, world_size: int) -> tuple[int, ...]:

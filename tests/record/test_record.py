@@ -177,6 +177,14 @@ def test_a_rank_without_a_readable_record_is_not_blamed(sample, content):
     assert "There is no record of rank 2." in report.notes
 
 
+def test_of_a_large_job_only_the_last_finished_calls_are_read(sample, monkeypatch):
+    whole = ddpkit.explain(sample)
+    monkeypatch.setattr("ddpkit.readers.job._FINISHED_CALLS", 15)
+    assert [len(rank.collectives) for rank in ddpkit.load(sample).snapshot().ranks] == [6, 6, 5]
+    assert ddpkit.explain(sample).to_dict()["findings"] == whole.to_dict()["findings"]
+    assert "Read only the last 5 finished collectives of each rank." in ddpkit.explain(sample).notes
+
+
 def test_a_record_left_by_an_earlier_run_is_left_out(sample):
     path = sample / "ddpkit-rank-2.json"
     path.write_text(path.read_text().replace('"job": "', '"job": "older '))

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import ddpkit
@@ -197,7 +199,9 @@ def test_a_saved_schedule_replays_to_the_same_verdict(spawn, tmp_path):
     world.schedule().save(tmp_path / "moves.json")
 
     world.restart()
-    world.replay(ddpkit.Schedule.load(tmp_path / "moves.json"), LOOP)
+    released = ddpkit.Schedule.load(Path(__file__).with_name("schedule-format-1.json"))
+    assert ddpkit.Schedule.load(tmp_path / "moves.json") == released
+    world.replay(released, LOOP)
     assert (verdict.kind, verdict.culprits, verdict.seq) == ("slow-rank", [2], 2)
     assert (only_finding(world).headline, sites(only_finding(world))) == (
         verdict.headline,
