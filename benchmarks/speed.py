@@ -9,6 +9,8 @@ import argparse
 import collections
 import contextlib
 import io
+import json
+import os
 import statistics
 import subprocess
 import sys
@@ -20,7 +22,8 @@ import psutil
 
 import ddpkit
 
-TORCHRUN = [sys.executable, str(Path(__file__).parents[1] / "tests" / "torchrun.py")]
+TESTS = Path(__file__).parents[1] / "tests"
+TORCHRUN = [sys.executable, str(TESTS / "torchrun.py")]
 
 FIRST_CALL = "dist.all_reduce(torch.ones(1))"
 BURST = """
@@ -51,6 +54,8 @@ for _ in range({bursts}):
     result = burst()
     if first: print('report', result, flush=True)
 """
+# A world's gloo threads run under this policy. With it, torchrun shows what the tap alone costs.
+WORLDS_SCHEDULING = "os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))"
 TRAINED = MODEL + "iteration(); dist.barrier()"
 
 
@@ -65,13 +70,13 @@ def reporting(command):
 
 
 @contextlib.contextmanager
-def under_torchrun(ranks, code):
+def under_torchrun(ranks, code, prelude=""):
     with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
         script.write(
-            "import sys, torch, torch.distributed as dist\n"
+            f"import os, sys, torch, torch.distributed as dist\n{prelude}\n"
             f"dist.init_process_group('gloo'); result = 0\n{code}\n"
             "if dist.get_rank() == 0: print('report', result, flush=True)\n"
-            "sys.stdin.read(); import os; os._exit(0)"
+            "sys.stdin.read(); os._exit(0)"
         )
         script.flush()
         with reporting([*TORCHRUN, f"--nproc-per-node={ranks}", script.name]) as report:
@@ -109,10 +114,19 @@ def lap(work, times=1):
 
 
 def take_turns(name, code, bursts=20):
-    """All three stay up and run short bursts in turn, so that drift hits them alike."""
+    """All stay up and run short bursts in turn, so that drift hits them alike."""
     with contextlib.ExitStack() as stack:
         script = code + BURSTS_ON_DEMAND.format(bursts=bursts)
-        job, _ = stack.enter_context(under_torchrun(2, script))
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        preludes = {
+            f"torchrun {name}": "",
+            f"{name}-record": f"import ddpkit; ddpkit.record.start({folder!r})",
+            f"{name}-untapped": WORLDS_SCHEDULING if hasattr(os, "SCHED_BATCH") else "",
+        }
+        jobs = {
+            figure: stack.enter_context(under_torchrun(2, script, prelude))[0]
+            for figure, prelude in preludes.items()
+        }
         worlds = [
             stack.enter_context(ddpkit.spawn(2, "gloo", mode=m)) for m in ("guard", "observe")
         ]
@@ -120,8 +134,9 @@ def take_turns(name, code, bursts=20):
             world.run(code)
         laps = collections.defaultdict(list)
         for _ in range(bursts):
-            print(file=job.stdin, flush=True)
-            laps[f"torchrun {name}"].append(float(job.stdout.readline().split()[1]))
+            for figure, job in jobs.items():
+                print(file=job.stdin, flush=True)
+                laps[figure].append(float(job.stdout.readline().split()[1]))
             for world in worlds:
                 world.run("result = burst()")
                 laps[f"{name}-{world.mode}"].append(world.eval("result"))
@@ -205,6 +220,22 @@ def diagnose_large():
     return time.perf_counter() - start
 
 
+def explain_large():
+    """The files of a real hang on three ranks, copied out to 4,096."""
+    with tempfile.TemporaryDirectory() as folder:
+        for rank in range(4096):
+            sample = TESTS / "record" / "format-1" / f"ddpkit-rank-{2 * (rank == 1234)}.json"
+            document = json.loads(sample.read_text())
+            file = document["rank"]
+            file |= {"world_size": 4096, "groups": dict.fromkeys(file["groups"], "0-4095")}
+            for record in file["rank"], *file["rank"]["collectives"]:
+                record["rank"] = rank
+            Path(folder, f"ddpkit-rank-{rank}.json").write_text(json.dumps(document))
+        start = time.perf_counter()
+        assert ddpkit.explain(folder).findings[0].culprits == [1234]
+        return time.perf_counter() - start
+
+
 PEERS = {
     "torchrun start": lambda: seconds_to_report(under_torchrun(4, FIRST_CALL)),
     "torchrun ddp": lambda: take_turns("ddp", ITERATION),
@@ -232,8 +263,12 @@ FIGURES = {
     "step-after-5000": (lambda: step(5000), "ms", "ipyparallel cell", 0.5),
     "ddp-guard": (None, "ms", "torchrun ddp", 1.1),
     "ddp-observe": (None, "ms", "torchrun ddp", 1.1),
+    "ddp-record": (None, "ms", "torchrun ddp", None),
+    "ddp-untapped": (None, "ms", "torchrun ddp", None),
     "tiny-guard": (None, "ms", "torchrun tiny", 1.5),
     "tiny-observe": (None, "ms", "torchrun tiny", 1.5),
+    "tiny-record": (None, "ms", "torchrun tiny", None),
+    "tiny-untapped": (None, "ms", "torchrun tiny", None),
     "memory": (lambda: memory(in_a_new_python(4, TRAINED)), "MB", "torchrun memory", 0.5),
     "cpu-idle": (lambda: cpu_at_rest(""), "%", None, 2),
     "cpu-paused": (lambda: cpu_at_rest(FIRST_CALL, paused=True), "%", None, 2),
@@ -241,6 +276,7 @@ FIGURES = {
     "verdict": (lambda: verdict(4), "s", None, 1),
     "verdict-64": (lambda: verdict(64), "s", None, 1),
     "diagnose-4096": (diagnose_large, "s", None, 2),
+    "explain-4096": (explain_large, "s", None, None),
 }
 
 
@@ -282,8 +318,8 @@ def main():
         value = statistics.median(samples[name]) / (statistics.median(samples[peer]) if peer else 1)
         versus = f"{summary(samples[peer], unit)} | {value:.2f}x" if peer else " | "
         limit = f"{target}x" if peer else f"{target} {unit}"
-        met = "yes" if value <= target else "no"
-        print(f"| {name} | {summary(samples[name], unit)} | {versus} | {limit} | {met} |")
+        goal = f"{limit} | {'yes' if value <= target else 'no'}" if target else " | "
+        print(f"| {name} | {summary(samples[name], unit)} | {versus} | {goal} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -149,6 +150,60 @@ def test_functional_collectives_and_inference_mode(spawn, mode):
             dist.all_gather(gathered, x)
     """)
     assert world.eval("total, gathered[1].sum().item()") == (6, 2)
+
+
+def test_calls_from_one_line_are_told_apart_by_every_argument(spawn):
+    world = spawn(2)
+    world.run("""
+        ones, SUM, MAX = torch.ones, dist.ReduceOp.SUM, dist.ReduceOp.MAX
+        usual, doubles = (ones(2), 0, SUM), ones(2, dtype=torch.double)
+        for args in usual, (ones(3), 0, SUM), (doubles, 0, SUM), (ones(2), 1), (ones(2), 0, MAX):
+            dist.reduce(*args)
+        for own in 1, 2:
+            splits = [own, 3 - own] if rank == 0 else [3 - own, own]
+            dist.all_to_all_single(ones(3), ones(3), splits, splits)
+        for tag in 1, 2:
+            (dist.recv if rank else dist.send)(ones(1), 1 - rank, tag=tag)
+    """)
+    made = calls(world)
+    assert [(c.sizes, c.dtype, c.root, c.reduce_op) for c in made[:5]] == [
+        ((2,), "float32", 0, "SUM"),
+        ((3,), "float32", 0, "SUM"),
+        ((2,), "float64", 0, "SUM"),
+        ((2,), "float32", 1, "SUM"),
+        ((2,), "float32", 0, "MAX"),
+    ]
+    assert [call.sends for call in made[5:7]] == [(1, 2), (2, 1)]
+    assert [(call.peer, call.tag) for call in made[7:]] == [(1, 1), (1, 2)]
+
+
+def test_a_held_call_is_launched_while_its_caller_does_something_else(spawn):
+    world = spawn(2)
+    world.delay(1, 0.05, op="broadcast")
+    world.run("""
+        import time
+        for _ in range(20): dist.barrier()  # the callers read their own votes
+        x = torch.full((1,), float(rank))
+        work = dist.broadcast(x, 1, async_op=True)
+        while not work.is_completed(): time.sleep(0.001)
+    """)
+    assert world.eval("x.item()") == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux")
+def test_only_gloos_threads_change_their_scheduling(spawn):
+    world = spawn(2)
+    world.run("""
+        import os, threading
+        dist.barrier(dist.new_group())
+        tasks = map(int, os.listdir("/proc/self/task"))
+        names = {task: open(f"/proc/self/task/{task}/comm").read() for task in tasks}
+        gloos = {os.sched_getscheduler(task) for task in names if "gloo" in names[task]}
+        ours = {os.sched_getscheduler(thread.native_id) for thread in threading.enumerate()}
+    """)
+    usual = os.sched_getscheduler(0)
+    expected = os.SCHED_BATCH if usual == os.SCHED_OTHER else usual
+    assert world.eval("gloos, ours") == ({expected}, {usual})
 
 
 def test_the_tap_keeps_no_tensor_alive(spawn, mode):
