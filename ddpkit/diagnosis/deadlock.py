@@ -57,7 +57,10 @@ def _missing(waits: Waits, awaited: Side, ended: list[int], patient: bool) -> Fi
     else:
         wanted, cause = "it", parting(waits.ranks, calls, ended)
 
-    seen = [matched_before(first) + "A longer timeout cannot help.", *queued_behind(waits, calls)]
+    seen = [
+        matched_before(first, waits.partial) + "A longer timeout cannot help.",
+        *queued_behind(waits, calls),
+    ]
     if undecided:
         seen.append(f"{name_ranks(undecided, 'has', 'have')} not reached it.")
     if not exited:

@@ -25,7 +25,7 @@ def diagnose_job(trace: Trace) -> Report:
     groups = {
         g: tuple(m for m in members if m not in unknown) for g, members in trace.groups.items()
     }
-    waits = Waits(replace(trace, groups=groups), trace.ranks)
+    waits = Waits(replace(trace, groups=groups), trace.ranks, partial=True)
 
     # The back end's errors follow from a cause, unless nothing else explains them.
     findings: list[Finding] = []

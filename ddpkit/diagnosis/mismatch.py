@@ -18,7 +18,7 @@ from ddpkit.diagnosis.sides import (
     split,
 )
 from ddpkit.diagnosis.waits import Waits
-from ddpkit.trace import Collective
+from ddpkit.trace import Collective, Trace
 from ddpkit.words import count, name_ranks, ranges
 
 CREATE_ALIKE = (
@@ -78,7 +78,9 @@ def _finding(waits: Waits, calls: list[Collective], patient: bool) -> Finding:
         culprits = []
 
     blocked = {rank for rank, held in waits.awaited.items() if _at_or_behind(held[0], first)}
-    seen = [matched_before(first) + _consequence(calls)]
+    seen = [matched_before(first, waits.partial) + _consequence(waits.trace, calls)]
+    if waits.partial:
+        seen.append("It is the first disagreement among the calls that are still on record.")
     if absent:
         seen.append(f"{name_ranks(absent, 'has', 'have')} not reached it.")
     return Finding(
@@ -100,10 +102,12 @@ def _at_or_behind(call: Collective, mismatch: Collective) -> bool:
     return position(call)[:-1] == position(mismatch)[:-1]
 
 
-def _consequence(calls: list[Collective]) -> str:
-    if any(call.state == "finished" for call in calls):
-        return "The back end let it finish, so its result cannot be trusted."
-    return "A longer timeout cannot help."
+def _consequence(trace: Trace, calls: list[Collective]) -> str:
+    if not any(call.state == "finished" for call in calls):
+        return "A longer timeout cannot help."
+    if trace.origin == "dump" and trace.backend == "gloo":  # it retires a call that failed, too
+        return "The back end ended it, perhaps with an error, and its result cannot be trusted."
+    return "The back end let it finish, so its result cannot be trusted."
 
 
 def _versus(sides: list[Side], deed: Callable[[Collective], str]) -> str:

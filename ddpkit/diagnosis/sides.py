@@ -90,9 +90,9 @@ def marks(pairing: Pairing, calls: Sequence[Collective]) -> list[Mark]:
     return found
 
 
-def matched_before(call: Collective) -> str:
+def matched_before(call: Collective, partial: bool) -> str:
     """What is known of the queue ahead of the first call that went wrong."""
-    if call.seq is None or call.seq == 1 or call.op == "new_group":
+    if partial or call.seq is None or call.seq == 1 or call.op == "new_group":
         return ""
     return f"seq {'1' if call.seq == 2 else f'1-{call.seq - 1}'} matched on all ranks. "
 

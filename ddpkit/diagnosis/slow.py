@@ -34,7 +34,7 @@ def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
 
     waited = duration(first.waited or 0)
     seen = [
-        f"{matched_before(first)}{name_ranks(ranks_of(calls))} waited {waited}.",
+        f"{matched_before(first, waits.partial)}{name_ranks(ranks_of(calls))} waited {waited}.",
         *queued_behind(waits, calls),
     ]
     # A blocking call on a rank that runs belongs to another of its threads.

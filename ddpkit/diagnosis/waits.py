@@ -13,13 +13,16 @@ class Waits(Pairing):
     """The wait-for graph of a trace.
 
     `ranks` replaces the trace's own, to look at the moment of a timeout. By then even a rank that
-    might have woken by itself counts as blocked.
+    might have woken by itself counts as blocked. A `partial` trace may lack ranks or early calls.
     """
 
-    def __init__(self, trace: Trace, ranks: Sequence[RankSnapshot] | None = None) -> None:
+    def __init__(
+        self, trace: Trace, ranks: Sequence[RankSnapshot] | None = None, partial: bool = False
+    ) -> None:
         on_devices = as_devices_run_them(ranks or trace.ranks, trace.groups, trace.since)
         super().__init__(on_devices, trace.groups, trace.since)
         self.trace = trace
+        self.partial = partial
         self.at_timeout = ranks is not None
         self.awaited = {rank.rank: calls for rank in self.ranks if (calls := rank.awaited)}
 

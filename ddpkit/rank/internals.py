@@ -40,7 +40,7 @@ def reduce_op_names() -> dict[int | None, str]:
 def reduce_op_code(boxed: Any) -> int | None:
     try:
         return int(boxed._get_method("op")())  # half the cost of boxed.op()
-    except AttributeError:
+    except RuntimeError:  # torch 2.6 has no such method
         reduce_op = getattr(callers_variable("opts"), "reduceOp", None)
         return None if reduce_op is None else int(reduce_op.op)
 

@@ -218,7 +218,7 @@ class Recorder:
             return replace(rank, state="idle", exited=True, site=None, stack=())
         if self._stalled() and (queue := rank.queue):
             # A blocking call on the CPU holds the host. Otherwise the wait is only inferred.
-            held = [call for call in queue if call.blocking and self._backend == "gloo"]
+            held = [call for call in queue if call.blocking and call.stream is None]
             awaiting = tuple(call.id for call in held or queue)
             return replace(rank, state="waiting", awaiting=awaiting, inferred=not held)
         return rank

@@ -49,10 +49,15 @@ class Dump:
     sizes: dict[str, int]  # of groups, as far as an all_gather shows them
 
 
+def _unfenced(data: bytes) -> bytes:
+    """A dump that was copied from an issue may bring its Markdown fence along."""
+    return data[data.find(b"{") :].rstrip().removesuffix(b"```")
+
+
 def read_dump(name: str, data: bytes, pickled: bool, written_at: float | None, keep: int) -> Dump:
     """`keep` is how many finished calls to keep, besides the unfinished ones."""
     try:
-        content = load_plain(data) if pickled else json.loads(data)
+        content = load_plain(data) if pickled else json.loads(_unfenced(data))
     except RecursionError:
         raise ReadError("its JSON is nested too deeply for a Flight Recorder dump") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:

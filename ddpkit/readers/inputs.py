@@ -29,7 +29,8 @@ _ARCHIVES = {
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 # A dump's keys are sorted, so whichever of these it has comes before its long list of entries.
 _DUMP_JSON = re.compile(
-    rb'(\xef\xbb\xbf)?\s*\{(?=\s*"(comm_lib_|nccl_|entries"|pg_config"|pg_status"|version"))'
+    rb"(\xef\xbb\xbf)?\s*(```\w*\s*)?"
+    rb'\{(?=\s*"(comm_lib_|nccl_|entries"|pg_config"|pg_status"|version"))'
     rb'.*?"(pg_config|collective_seq_id|profiling_name)"\s*:',
     re.DOTALL,
 )

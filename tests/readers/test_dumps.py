@@ -112,6 +112,14 @@ def test_the_members_of_a_finished_batch_are_not_stuck(tmp_path):
     assert "ranks 0,1" in report.notes[0]
 
 
+def test_a_json_dump_in_a_markdown_fence(tmp_path):
+    folder = write_dumps(tmp_path, {0: STUCK, 1: STUCK, 2: START}, as_json=True)
+    bare = summary(only_finding(folder))
+    for path in tmp_path.iterdir():
+        path.write_text(f"```json\n{path.read_text()}\n```\n")
+    assert summary(only_finding(folder)) == bare == ("absent-rank", "likely", [2], [0, 1])
+
+
 def test_json_omits_empty_entries(tmp_path):
     write_dumps(tmp_path, {0: [entry("broadcast", 1, False)]}, {"0": range(2)})
     (tmp_path / "rank_1.json").write_text(json.dumps({"pg_config": {}, "version": "2.10"}))

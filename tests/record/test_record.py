@@ -84,6 +84,7 @@ def test_after_a_real_timeout_the_slow_rank_is_named(tmp_path):
         assert agents[0].wait() != 0
         eventually(lambda: finding_in(tmp_path).kind == "slow-rank")
     assert finding_in(tmp_path).culprits == [2]
+    assert "matched" not in " ".join(finding_in(tmp_path).seen)  # the early calls are gone
     assert {timeout.timeout_ms for timeout in ddpkit.explain(tmp_path).timeouts} == {4000}
 
 

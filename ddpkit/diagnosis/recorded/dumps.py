@@ -13,7 +13,6 @@ from ddpkit.diagnosis.sides import (
     Side,
     describe,
     marks,
-    matched_before,
     place,
     queued_behind,
     ranks_of,
@@ -31,7 +30,8 @@ def find_in_dumps(trace: Trace, evidence: Evidence) -> list[Finding]:
     dumped = set(evidence.dumped)
     # A rank without a dump is not absent, only unknown.
     groups = {g: tuple(m for m in members if m in dumped) for g, members in trace.groups.items()}
-    waits = Waits(replace(trace, groups=groups), trace.ranks)
+    partial = groups != trace.groups or any(rank.dropped for rank in trace.ranks)
+    waits = Waits(replace(trace, groups=groups), trace.ranks, partial)
     findings = [_hedged(waits, trace, dumped, found) for found in find_mismatches(waits, False)]
     findings += find_cycles(waits, _involved(findings), patient=False)
     findings = findings or _cycles_through_unlisted_groups(waits, evidence)
@@ -68,22 +68,12 @@ def _involved(findings: list[Finding]) -> set[int]:
 
 
 def _hedged(waits: Waits, trace: Trace, dumped: set[int], finding: Finding) -> Finding:
-    """A live trace has every rank and every call. Dumps may lack either."""
-    calls = waits.calls[finding.group, finding.seq]
-    if not calls:
+    """Ranks without a dump could overturn a vote."""
+    if not (calls := waits.calls[finding.group, finding.seq]):
         return finding
     unknown = len(set(trace.groups[calls[0].group]) - dumped)
-    first, *rest = finding.seen
-    if unknown or any(rank.dropped for rank in trace.ranks):
-        first = first.replace(matched_before(calls[0]), "")
-        rest.append("It is the first disagreement among the calls that the dumps still hold.")
-    if trace.backend == "gloo":
-        # Gloo retires a call that failed, too.
-        first = first.replace("let it finish, so its", "ended it, perhaps with an error, and its")
     outvoted = len(finding.culprits) + unknown >= len(calls) - len(finding.culprits)
-    return replace(
-        finding, seen=[first, *rest], culprits=[] if unknown and outvoted else finding.culprits
-    )
+    return replace(finding, culprits=[]) if unknown and outvoted else finding
 
 
 def _cycles_through_unlisted_groups(waits: Waits, evidence: Evidence) -> list[Finding]:
