@@ -85,8 +85,8 @@ class Agent:
 
     def _run(self, cell: m.Run) -> m.Ended:
         signal.signal(_ATTENTION, self._attend)
-        self._tap.begin_cell()
         try:
+            self._tap.begin_cell()
             if cell.script:
                 self._prepare_for(cell.script)
             self._gate.sync_tracer()

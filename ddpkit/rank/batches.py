@@ -7,6 +7,7 @@ Only that end has a Work, so the members are recorded then, and finish with it.
 import itertools
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -19,35 +20,52 @@ from ddpkit.rank.calls import Call
 PassOn = Callable[[list[Call], torch.cuda.Stream, Callable[[], Any]], Any]
 
 
+@dataclass
+class _Batch:
+    group: Any
+    device: Any
+    calls: list[Call] = field(default_factory=list)
+    stream: torch.cuda.Stream | None = None
+
+
 class Batches:
     def __init__(self, pass_on: PassOn) -> None:
         self._pass_on = pass_on
         self._numbers = itertools.count()
-        self._open: dict[int, list[tuple[Call, torch.cuda.Stream]]] = {}  # by thread, as in NCCL
+        self._open: dict[int, _Batch] = {}  # by thread, as in NCCL
         internals.wrap_batch_start(self._start)
         internals.wrap_batch_end(self._end)
 
     @property
     def has_members(self) -> bool:
         """This thread is in the middle of a batch."""
-        return bool(self._open.get(threading.get_ident()))
+        batch = self._open.get(threading.get_ident())
+        return batch is not None and bool(batch.calls)
 
     def join(self, call: Call, stream: torch.cuda.Stream) -> bool:
         """False if this thread has no batch open."""
-        members = self._open.get(threading.get_ident())
-        if members is not None:
-            members.append((call, stream))
-        return members is not None
+        if batch := self._open.get(threading.get_ident()):
+            batch.calls.append(call)
+            batch.stream = stream
+        return batch is not None
 
-    def _start(self, original: Callable[..., None], *args: Any) -> None:
-        original(*args)
-        self._open.setdefault(threading.get_ident(), [])
+    def end_abandoned(self) -> None:
+        """Code that is unwound leaves its batch open, and that would swallow every later call."""
+        if batch := self._open.get(threading.get_ident()):
+            internals.end_batch(batch.group, batch.device)
 
-    def _end(self, original: Callable[..., Any], *args: Any) -> Any:
-        members = self._open.pop(threading.get_ident(), None)
-        if not members:
-            return original(*args)
-        calls, number = [call for call, _ in members], 1 + next(self._numbers) % 2**31
-        for call in calls:
+    def _start(self, original: Callable[..., None], group: Any, device: Any) -> None:
+        original(group, device)
+        self._open.setdefault(threading.get_ident(), _Batch(group, device))
+
+    def _end(self, original: Callable[..., Any], group: Any, device: Any) -> Any:
+        batch, launch = (
+            self._open.pop(threading.get_ident(), None),
+            partial(original, group, device),
+        )
+        if batch is None or batch.stream is None:
+            return launch()
+        number = 1 + next(self._numbers) % 2**31
+        for call in batch.calls:
             call.batch = number
-        return self._pass_on(calls, members[-1][1], partial(original, *args))
+        return self._pass_on(batch.calls, batch.stream, launch)

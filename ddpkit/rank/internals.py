@@ -101,6 +101,11 @@ def is_registered(process_group: Any) -> bool:
     return process_group in distributed_c10d._world.pg_map
 
 
+def end_batch(process_group: Any, device: Any) -> None:
+    distributed_c10d._world.pg_coalesce_state.pop(process_group, None)
+    process_group._end_coalescing(device)
+
+
 def forget_groups_created(count: int) -> None:
     distributed_c10d._world.group_count -= count
 

@@ -48,6 +48,7 @@ class Tap:
 
     def begin_cell(self) -> None:
         self._reader.forget_visits()
+        self._batches.end_abandoned()
 
     def rendezvous(self, port: int | None, timeout: float) -> None:
         """Wait until every rank has called `init_process_group` for this port."""
@@ -102,9 +103,10 @@ class Tap:
         if peer >= 0 and op is self._reader.ops["recv_any_source_"]:
             source = call.description.group.members.index(peer)
             op, args = self._reader.ops["recv_"], (*args[:2], source, *args[2:])
-        if threading.get_ident() == thread and torch.is_inference_mode_enabled() == inference:
+        if threading.get_ident() == thread and (call.blocking or not self._flow.guarded):
             return op.work_in(op.redispatch(keyset, *args))
-        with torch.inference_mode() if inference else torch.no_grad():
+        # Its caller has moved on, so this thread's modes are not those of the call.
+        with torch.inference_mode(inference), torch.no_grad():
             return op.work_in(op.redispatch(keyset, *args))
 
     def _monitored_barrier(self, call: Call, timeout: float) -> None:

@@ -31,6 +31,7 @@ from ddpkit.rank import internals, ops
         (dist.ProcessGroup, "_end_coalescing"),
         (distributed_c10d._world, "group_count"),
         (distributed_c10d._world, "pg_map"),
+        (distributed_c10d._world, "pg_coalesce_state"),
         (torch.autograd.Variable._execution_engine, "queue_callback"),
         (torch._dynamo.trace_rules, "add"),
         (DistributedDataParallel, "_passing_sync_batchnorm_handle"),

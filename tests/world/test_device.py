@@ -148,6 +148,14 @@ def test_a_batch_is_one_step_and_finishes_as_a_whole(gpu_like):
     assert list(world.queues()) == [[], [], []]
 
 
+def test_a_cancel_just_before_a_batch_leaves_none_open(gpu_like):
+    world = gpu_like(3)
+    world.run(RING, paused=True)
+    world.cancel()
+    world.run("dist.all_reduce(x); total = item(x)")
+    assert world.eval("total") == 3
+
+
 def test_a_delay_inside_a_batch_holds_all_of_it(gpu_like):
     world = gpu_like(3, fast_forward=True)
     world.delay(2, 900, op="recv")

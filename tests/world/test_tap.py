@@ -190,6 +190,19 @@ def test_a_held_call_is_launched_while_its_caller_does_something_else(spawn):
     assert world.eval("x.item()") == 1
 
 
+def test_a_held_call_does_not_take_on_the_grad_mode_of_its_wait(spawn):
+    world = spawn(2)
+    world.run("""
+        outputs = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+        for _ in range(200):
+            with torch.no_grad():
+                work = dist.all_gather(outputs, torch.ones(1), async_op=True)
+            work.wait()
+    """)
+    assert states(world) == ["idle"] * 2
+    assert world.eval("[(x.item(), x.grad_fn) for x in outputs]") == [(1, None)] * 2
+
+
 @pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux")
 def test_only_gloos_threads_change_their_scheduling(spawn):
     world = spawn(2)
