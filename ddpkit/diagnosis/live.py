@@ -10,6 +10,7 @@ from ddpkit.diagnosis.report import Finding, Report
 from ddpkit.diagnosis.sides import describe, place, ranks_of, split
 from ddpkit.diagnosis.slow import find_slow
 from ddpkit.diagnosis.startup import as_startup
+from ddpkit.diagnosis.streams import held_up_by
 from ddpkit.diagnosis.waits import Waits
 from ddpkit.trace import STARTUP, Trace
 from ddpkit.words import name_ranks
@@ -35,8 +36,9 @@ def find(waits: Waits, patient: bool = False) -> list[Finding]:
     deadlocks = _deadlocks(waits, mismatches, patient)
 
     slow: dict[object, Finding] = {}
-    for expiry in waits.trace.expiries:
-        then = Waits(waits.trace, expiry.ranks)
+    for expired in waits.trace.expiries:
+        then = Waits(waits.trace, expired.ranks)
+        expiry = held_up_by(then, expired)
         overdue = expiry.overdue[0]
         absent = then.need(overdue).absent
         cell = then.ranks[overdue.rank].cell

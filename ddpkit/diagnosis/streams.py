@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ddpkit.diagnosis.pairing import Pairing, Position, position
 from ddpkit.diagnosis.sides import Side, describe, place
-from ddpkit.trace import Collective, RankSnapshot
+from ddpkit.trace import Collective, Expiry, RankSnapshot
 
 _Lane = tuple[int, int | None]  # a rank, and one of its streams
 
@@ -30,14 +30,30 @@ def as_devices_run_them(
     return [_with_finished(r, _held_by_their_batch(pairing, _on_device(r))) for r in ranks]
 
 
+def held_up_by(pairing: Pairing, expiry: Expiry) -> Expiry:
+    """A batch times out as a whole, and the cause is among its unmatched members."""
+    first = expiry.overdue[0]
+    if first.batch and pairing.need(first).met:
+        for member in pairing.ranks[first.rank].queue:
+            if member.batch == first.batch and not pairing.need(member).met:
+                return replace(expiry, overdue=(member,))
+    return expiry
+
+
 def earlier_in_other_queues(pairing: Pairing, side: Side) -> list[str]:
     """A stream can also be told to wait for an asynchronous call, which the tap does not see."""
+
+    def may_hold_up(other: Collective, call: Collective) -> bool:
+        if call.batch and other.batch == call.batch:
+            return not pairing.need(other).met
+        return other.id < call.id and _queue_of(other) != _queue_of(call)
+
     for call in pairing.calls[position(side[0])]:
-        for earlier in pairing.ranks[call.rank].queue if call.stream is not None else ():
-            if earlier.id < call.id and _queue_of(earlier) != _queue_of(call):
+        for other in pairing.ranks[call.rank].queue if call.stream is not None else ():
+            if may_hold_up(other, call):
                 return [
-                    f"rank {call.rank}'s GPU waits for {describe(earlier)} ({place(earlier)}), "
-                    "which it queued earlier. Make the calls of all groups in one order."
+                    f"rank {call.rank}'s GPU first waits for {describe(other)} ({place(other)}). "
+                    "Every rank must make the calls of all groups in one order."
                 ]
     return []
 

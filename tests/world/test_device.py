@@ -102,7 +102,7 @@ def test_a_stall_behind_an_async_call_is_not_put_down_to_the_hardware(gpu_like):
     eventually(lambda: world.diagnose().findings)
     finding = only_finding(world)
     assert (finding.kind, finding.certainty) == ("stalled-collective", "unknown")
-    assert "which it queued earlier" in finding.likely[0]
+    assert "GPU first waits for all_reduce" in finding.likely[0]
 
 
 def test_a_rank_whose_stream_waits_for_a_slow_one_is_a_victim(gpu_like):
@@ -156,8 +156,11 @@ def test_a_cancel_just_before_a_batch_leaves_none_open(gpu_like):
     assert world.eval("total") == 3
 
 
-def test_a_delay_inside_a_batch_holds_all_of_it(gpu_like):
+@pytest.mark.parametrize("second", [0, 1])
+def test_a_delay_inside_a_batch_holds_all_of_it(gpu_like, second):
+    """Rank 0's first call has its match, and rank 1's has none. Either can time out first."""
     world = gpu_like(3, fast_forward=True)
+    world.delay(second, 100)
     world.delay(2, 900, op="recv")
     world.run(RING)
     assert (only_finding(world).kind, only_finding(world).culprits) == ("slow-rank", [2])
