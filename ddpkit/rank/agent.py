@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 
 from ddpkit import sleeping
@@ -36,6 +37,7 @@ _PAUSE_GRACE = 0.25
 # Time for `finally` blocks to run, before a cell that swallowed the cancel gets another.
 _CANCEL_AGAIN = 0.3
 _CANCEL_PATIENCE = 2.0
+_MOST_PUT_OFF = 5  # signals in a row, for a context manager to finish entering or leaving
 
 
 class Agent:
@@ -53,6 +55,7 @@ class Agent:
         self._runs: queue.SimpleQueue[m.Run] = queue.SimpleQueue()
         self._busy = False
         self._cancelled_at = 0.0
+        self._put_off = 0
         sys.breakpointhook = self._gate.breakpoint
         sleeping.on_world_clock = self._gate.sleep
 
@@ -85,6 +88,7 @@ class Agent:
 
     def _run(self, cell: m.Run) -> m.Ended:
         signal.signal(_ATTENTION, self._attend)
+        grad_was_enabled = torch.is_grad_enabled()
         try:
             self._tap.begin_cell()
             if cell.script:
@@ -93,6 +97,8 @@ class Agent:
             shown, site = self._cells.run(cell)
         except BaseException as error:
             if self._status.cancelling:
+                # `with set_grad_enabled(...)` acts before it is entered, and may never have been.
+                torch.set_grad_enabled(grad_was_enabled)
                 return m.Ended(cell=cell.cell)
             if cell.script and isinstance(error, SystemExit) and not error.code:
                 return m.Ended(cell=cell.cell, site=describe_error(error)[0].site, exited=True)
@@ -203,6 +209,10 @@ class Agent:
     def _attend(self, _: int, frame: FrameType | None) -> None:
         if not frames.is_interruptible(frame):
             return
+        self._put_off = self._put_off + 1 if frames.is_changing_context(frame) else 0
+        if 0 < self._put_off <= _MOST_PUT_OFF:
+            return
+        self._put_off = 0
         if self._status.cancelling:
             if time.monotonic() - self._cancelled_at > _CANCEL_AGAIN:
                 self._cancelled_at = time.monotonic()

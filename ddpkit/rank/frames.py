@@ -121,3 +121,8 @@ def is_interruptible(frame: FrameType | None) -> bool:
         if is_own(outermost.f_code.co_filename):
             return False
     return outermost is not None and outermost.f_back is not None
+
+
+def is_changing_context(frame: FrameType | None) -> bool:
+    """An exception raised here would leave `no_grad`, `autocast` or a lock half set for good."""
+    return any(each.f_code.co_name in ("__enter__", "__exit__") for each in cell_frames(frame))

@@ -86,6 +86,7 @@ def test_cancel_gets_out_of_a_hang(prepared, hang):
         "time.sleep(1000)",
         "ddpkit.sleep(1000)",
         "breakpoint()",
+        "class C(torch.no_grad):\n    def __enter__(self): time.sleep(1000)\nwith C(): pass",
         "while True:\n    try: time.sleep(1000)\n    except Exception: pass",
         "try: time.sleep(1000)\nexcept BaseException: time.sleep(1000)",
     ],
@@ -95,6 +96,28 @@ def test_cancel_stops_code_that_is_in_no_collective(prepared, code):
     eventually(lambda: all(prepared.eval("'started' in globals()", rank) for rank in range(3)))
     prepared.cancel()
     assert_works(prepared)
+
+
+def test_cancel_lets_a_context_manager_finish_its_exit(prepared):
+    """Cut short there, `no_grad` or `autocast` would stay on for every later cell."""
+    code = """
+        import signal
+        signals, ddpkits = [], signal.getsignal(signal.SIGUSR2)
+        signal.signal(signal.SIGUSR2, lambda *args: (signals.append(1), ddpkits(*args)))
+        class SlowToLeave(torch.autocast):
+            def __exit__(self, *exception):
+                global leaving
+                leaving = True
+                while not signals: time.sleep(0.001)
+                super().__exit__(*exception)
+        with SlowToLeave("cpu"): torch.set_grad_enabled(False)
+        time.sleep(1000)
+    """
+    prepared.run(code, wait=False)
+    eventually(lambda: all(prepared.eval("'leaving' in globals()", rank) for rank in range(3)))
+    prepared.cancel()
+    prepared.run("modes = torch.is_autocast_enabled('cpu'), torch.is_grad_enabled()")
+    assert prepared.eval("modes") == (False, True)
 
 
 def test_cancel_between_two_buckets(prepared):

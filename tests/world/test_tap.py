@@ -207,12 +207,12 @@ def test_a_held_call_does_not_take_on_the_grad_mode_of_its_wait(spawn):
 def test_only_gloos_threads_change_their_scheduling(spawn):
     world = spawn(2)
     world.run("""
-        import os, threading
+        import os
+        before = set(os.listdir("/proc/self/task"))
         dist.barrier(dist.new_group())
-        tasks = map(int, os.listdir("/proc/self/task"))
-        names = {task: open(f"/proc/self/task/{task}/comm").read() for task in tasks}
-        gloos = {os.sched_getscheduler(task) for task in names if "gloo" in names[task]}
-        ours = {os.sched_getscheduler(thread.native_id) for thread in threading.enumerate()}
+        ours = {os.sched_getscheduler(0)}
+        new = set(os.listdir("/proc/self/task")) - before
+        gloos = {os.sched_getscheduler(int(task)) for task in new}
     """)
     usual = os.sched_getscheduler(0)
     expected = os.SCHED_BATCH if usual == os.SCHED_OTHER else usual
