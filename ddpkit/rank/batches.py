@@ -59,10 +59,8 @@ class Batches:
         self._open.setdefault(threading.get_ident(), _Batch(group, device))
 
     def _end(self, original: Callable[..., Any], group: Any, device: Any) -> Any:
-        batch, launch = (
-            self._open.pop(threading.get_ident(), None),
-            partial(original, group, device),
-        )
+        batch = self._open.pop(threading.get_ident(), None)
+        launch = partial(original, group, device)
         if batch is None or batch.stream is None:
             return launch()
         number = 1 + next(self._numbers) % 2**31

@@ -58,11 +58,6 @@ def schema(op: Any) -> tuple[list[str], int]:
     return [argument.name for argument in op._schema.arguments], len(op._schema.returns)
 
 
-def redispatcher(op: Any) -> Callable[..., Any]:
-    """`op.redispatch`, without its frame in Python."""
-    return getattr(getattr(op, "_handle", None), "redispatch_boxed", op.redispatch)  # type: ignore[no-any-return]
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -152,7 +152,7 @@ def all_ops() -> dict[str, Op]:
                 agreed,
                 parameters,
                 returns,
-                redispatch=internals.redispatcher(overload),
+                redispatch=overload.redispatch,
                 group_at=parameters.index("process_group"),
                 async_op_at=parameters.index("async_op") if "async_op" in parameters else None,
             )
