@@ -11,12 +11,13 @@ lab: $(VENV)/.installed
 		--LabApp.default_url /lab/tree/00-index.ipynb $(LAB_ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(TEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(TEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.installed
 	$(INSTALL) '.[bench]'
@@ -31,7 +32,7 @@ test-torch:
 	for torch in 'torch==2.6.*' torch; do \
 		$(PYTHON) -m venv --clear .venv-torch && \
 		.venv-torch/bin/pip install --quiet "$$torch" --editable . psutil pytest pytest-timeout && \
-		.venv-torch/bin/pytest tests/rank tests/world tests/record || exit 1; \
+		.venv-torch/bin/pytest $(addprefix tests/integration/,test_internals.py world record) || exit 1; \
 	done
 
 $(BIN)/python:

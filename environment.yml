@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python >=3.10
   - pytorch >=2.6
+  - cattrs >=24.1
   - cloudpickle >=3
   - ipywidgets >=8.1
   - jupyterlab >=4.2
@@ -15,6 +16,8 @@ dependencies:
   - numpy >=1.23
   - pygments >=2.15
   - tqdm >=4.66
+  - typing_extensions >=4.10
+  - webencodings >=0.5
   - pip
   - pip:
       - --editable .

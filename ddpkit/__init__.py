@@ -5,15 +5,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ddpkit.errors import DdpkitError, RankError, ReadError, StateError, UsageError
-from ddpkit.sleeping import sleep
+from ddpkit.rank.stepping.sleep import sleep
+from ddpkit.trace.display import Displayed
 
 if TYPE_CHECKING:
+    from ddpkit.api.explain import explain
+    from ddpkit.api.launch import launch
+    from ddpkit.api.load import load
+    from ddpkit.api.world import World, spawn
     from ddpkit.checking import check
     from ddpkit.control.schedule import Schedule
-    from ddpkit.control.world import World, spawn
-    from ddpkit.explaining import explain
-    from ddpkit.launching import launch
-    from ddpkit.recording import load
 
 __all__ = [
     "DdpkitError",
@@ -34,13 +35,16 @@ __all__ = [
 # Each name is imported on first use, so that `import ddpkit` loads neither torch nor Jupyter.
 _HOMES = {
     "Schedule": "ddpkit.control.schedule",
-    "World": "ddpkit.control.world",
+    "World": "ddpkit.api.world",
     "check": "ddpkit.checking",
-    "explain": "ddpkit.explaining",
-    "launch": "ddpkit.launching",
-    "load": "ddpkit.recording",
-    "spawn": "ddpkit.control.world",
+    "explain": "ddpkit.api.explain",
+    "launch": "ddpkit.api.launch",
+    "load": "ddpkit.api.load",
+    "spawn": "ddpkit.api.world",
 }
+
+
+Displayed.load_view = lambda name: import_module(f"ddpkit.views.{name}")
 
 
 def __getattr__(name: str) -> Any:
@@ -57,7 +61,7 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Register `%%ranks`. Importing ddpkit in IPython does this too."""
-    import_module("ddpkit.magics").register(shell)
+    import_module("ddpkit.api.magic").register(shell)
 
 
 if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):

@@ -23,9 +23,21 @@ class StateError(DdpkitError, RuntimeError):
     """The call does not fit the state that the world is in."""
 
 
+class InternalError(StateError):
+    """ddpkit itself has failed. Nothing that it says of these ranks can be trusted any more."""
+
+
 class RankError(DdpkitError, RuntimeError):
     """Code raised on a rank."""
 
 
 class ReadError(DdpkitError, ValueError):
     """A log, dump or saved trace cannot be read."""
+
+
+def describe_bug(where: str, traceback_text: str) -> str:
+    """The words for an error in ddpkit's own code, so that no one looks for it in theirs."""
+    return (
+        f"This is a bug in ddpkit, not in your program. It happened {where}. "
+        f"Please report it with this traceback:\n{traceback_text.rstrip()}"
+    )

@@ -21,23 +21,9 @@ def start(directory: str | os.PathLike[str]) -> None:
 
     It does nothing in a process that ddpkit already watches.
     """
-    import torch.distributed as dist
+    from ddpkit.rank.recorder import start_recorder  # this imports torch
 
-    from ddpkit.rank import reader
-    from ddpkit.rank.recorder import Recorder
-
-    if reader.is_tapped():
-        return
-    if dist.is_initialized():
-        rank, world_size = dist.get_rank(), dist.get_world_size()
-    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    else:
-        raise UsageError(
-            "ddpkit.record does not know this process's rank. Start the job with torchrun, or "
-            "call ddpkit.record.start right after init_process_group."
-        )
-    Recorder(Path(directory).expanduser().absolute(), rank, world_size)
+    start_recorder(Path(directory).expanduser().absolute())
 
 
 def _main() -> None:

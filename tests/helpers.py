@@ -1,3 +1,4 @@
+import re
 import time
 
 import psutil
@@ -36,3 +37,9 @@ def only_finding(world):
 def sites(finding):
     """The finding's marks as (ranks, line, op)."""
     return [(site["ranks"], site["line"], site["op"]) for site in finding.to_dict()["sites"]]
+
+
+def rows(text):
+    """The cells of each line, by its first."""
+    lines = [re.split(r"\s{2,}", line) for line in text.splitlines()]
+    return {first: rest for first, *rest in lines}

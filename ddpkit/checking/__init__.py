@@ -10,7 +10,6 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ddpkit import notebook
 from ddpkit.checking import result
 from ddpkit.checking.order import find_risky_order
 from ddpkit.checking.result import CheckResult
@@ -22,12 +21,13 @@ from ddpkit.control.settings import Settings
 from ddpkit.control.unattended import Unattended
 from ddpkit.diagnosis import Report
 from ddpkit.errors import UsageError
+from ddpkit.jupyter import kernel
 from ddpkit.trace import Collective, Trace
 from ddpkit.views.status import stand
-from ddpkit.wire.messages import Run, Survey
+from ddpkit.wire.messages import LineCounts, Run
 
 # A run that has begun gets this long even if the budget ends, or a hang could pass for a short one.
-_LEAST_PATIENCE = 30.0
+_LEAST_SECONDS = 30.0
 _SLOWDOWN = 5
 
 
@@ -84,7 +84,7 @@ def _is_path(text: str) -> bool:
 class _Outcome:
     trace: Trace
     report: Report
-    surveys: list[Survey]
+    line_counts: list[LineCounts]
     ended: bool
     seconds: float
 
@@ -103,18 +103,18 @@ class _Check:
     def run(self, seed: int) -> CheckResult:
         with _progress_bar() as progress:
             done = [Trial("undisturbed")]
-            first = self._try(done[0], _LEAST_PATIENCE)
+            first = self._try(done[0], _LEAST_SECONDS)
             if first.failed:
                 return self._failure(done[0], first)
 
             cell_file = None if self._cell.source is None else self._cell.file
-            trials = Planner(first.trace, first.surveys, cell_file).trials(seed)
+            trials = Planner(first.trace, first.line_counts, cell_file).trials(seed)
             progress.total = 1 + len(trials)
             for trial in trials:
                 progress.update()
                 if time.monotonic() >= self._deadline:
                     break
-                outcome = self._try(trial, _LEAST_PATIENCE + _SLOWDOWN * first.seconds)
+                outcome = self._try(trial, _LEAST_SECONDS + _SLOWDOWN * first.seconds)
                 if not outcome.failed:
                     done.append(trial)
                 elif not _is_our_doing(trial, outcome.report):
@@ -132,17 +132,17 @@ class _Check:
             longest_wait=longest,
         )
 
-    def _try(self, trial: Trial, patience: float) -> _Outcome:
+    def _try(self, trial: Trial, least_seconds: float) -> _Outcome:
         self._runs += 1
         settings = replace(self._settings, fast_forward=trial.fast_forward)
-        cell = replace(self._cell, survey=trial.kind == "undisturbed")
-        with Unattended(settings, cell, trial.delays) as run:
+        cell = replace(self._cell, count_lines=trial.kind == "undisturbed")
+        with Unattended(settings, cell, trial.delays, kernel.plain_cells) as run:
             start = time.monotonic()
-            ended = run.finish(max(self._deadline, start + patience))
-            trace = run.session.trace()
-            surveys = [link.survey for link in run.session.crew.links]
-            report = run.session.report(trace)
-        return _Outcome(trace, report, surveys, ended, time.monotonic() - start)
+            ended = run.finish(max(self._deadline, start + least_seconds))
+            trace = run.state.trace()
+            line_counts = run.state.line_counts()
+            report = run.state.report(trace)
+        return _Outcome(trace, report, line_counts, ended, time.monotonic() - start)
 
     def _failure(self, trial: Trial, outcome: _Outcome) -> CheckResult:
         report = outcome.report
@@ -161,7 +161,7 @@ class _Check:
 
 @contextmanager
 def _progress_bar() -> Iterator[Any]:
-    hidden = False if notebook.in_kernel() else None  # None: unless on a terminal
+    hidden = False if kernel.in_kernel() else None  # None: unless on a terminal
     with tqdm(desc="Checking", unit="run", total=1, leave=False, disable=hidden) as progress:
         yield progress
         progress.total = progress.n  # in a notebook, a bar that stops short stays, and turns red

@@ -8,10 +8,10 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import groupby, pairwise
 
 from ddpkit.diagnosis import Finding, lessons
-from ddpkit.diagnosis.pairing import Pairing, Position, position
-from ddpkit.diagnosis.sides import describe, marks, place, split
+from ddpkit.diagnosis.queues.pairing import Pairing, Position, position
+from ddpkit.diagnosis.queues.sides import describe, marks, place, split
 from ddpkit.trace import GROUP_CREATION, STARTUP, Collective, Trace
-from ddpkit.words import name_ranks
+from ddpkit.trace.words import name_ranks
 
 _MOST_STEPS = 4
 

@@ -12,10 +12,10 @@ from ddpkit.checking.trials import Trial
 from ddpkit.control.schedule import Schedule
 from ddpkit.control.settings import Settings
 from ddpkit.diagnosis import Report
-from ddpkit.diagnosis.sides import describe, place
+from ddpkit.diagnosis.queues.sides import describe, place
 from ddpkit.trace import Collective
+from ddpkit.trace.words import count, duration
 from ddpkit.wire.messages import Script
-from ddpkit.words import count, duration
 
 _KINDS = {
     "undisturbed": "undisturbed",

@@ -11,7 +11,7 @@ from typing import Literal
 from ddpkit.control.schedule import Move, Schedule
 from ddpkit.trace import Trace
 from ddpkit.trace.faults import Fault, Place
-from ddpkit.wire.messages import Line, Survey
+from ddpkit.wire.messages import Line, LineCounts
 
 # What one trial's delays add up to. Most of it is skipped: a delay ends when the peers all wait.
 _TOTAL_DELAY = 2.0
@@ -40,13 +40,15 @@ class Trial:
 class Planner:
     """Plans from an undisturbed run: its trace, and the lines that each rank ran."""
 
-    def __init__(self, trace: Trace, surveys: Sequence[Survey], cell_file: str | None) -> None:
+    def __init__(
+        self, trace: Trace, line_counts: Sequence[LineCounts], cell_file: str | None
+    ) -> None:
         self._trace = trace
-        self._surveys = surveys
+        self._line_counts = line_counts
         self._cell_file = cell_file
-        self._passes: list[Counter[Line]] = [Counter() for _ in surveys]
-        for passes, survey in zip(self._passes, surveys, strict=True):
-            for (_, line), times in survey.steps.items():
+        self._passes: list[Counter[Line]] = [Counter() for _ in line_counts]
+        for passes, counts in zip(self._passes, line_counts, strict=True):
+            for (_, line), times in counts.steps.items():
                 passes[line] += times
         # The delays must not themselves run a timeout out.
         calls = (call for rank in trace.ranks for call in rank.collectives)
@@ -62,8 +64,8 @@ class Planner:
         sites = {(call.site.file, call.site.line) for call in calls if call.site}
         chosen = [
             line
-            for survey in self._surveys
-            for previous, line in survey.steps
+            for counts in self._line_counts
+            for previous, line in counts.steps
             if previous is None or previous in sites or line in sites
         ]
         for delay in self._each_rank_at(chosen):

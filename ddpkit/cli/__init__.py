@@ -1,14 +1,15 @@
-"""The `ddpkit` command. Exit status: 0 no finding, 1 a finding, 2 wrong call or bad input."""
+"""The `ddpkit` command."""
 
 import argparse
 import io
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 from ddpkit.cli import check, explain, lab, run
-from ddpkit.errors import DdpkitError
+from ddpkit.errors import DdpkitError, describe_bug
 
 # Each has `add_parser(commands)`, which returns its parser, and `run(options)`, which returns the
 # exit status. They import what is heavy inside `run`, so that no command pays for another.
@@ -35,4 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python flushes again on exit, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except Exception:  # Python would exit with 1, which means a finding
+        print(f"ddpkit: {describe_bug('in this command', traceback.format_exc())}", file=sys.stderr)
+        return 2
     return status

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ddpkit.cli.explain import deliver
+from ddpkit.cli.reports import EXIT_STATUS, deliver
 from ddpkit.cli.torchrun import add_script_arguments, refuse_to_overwrite
 
 
@@ -16,7 +16,7 @@ def add_parser(
         "check",
         help="rerun a script under delays that expose timing faults",
         description="Rerun a script with each rank in turn slow at each site, then at random.",
-        epilog="Exit status: 0 passed, 1 failed, 2 wrong call or unreadable script.",
+        epilog=EXIT_STATUS,
     )
     add_script_arguments(parser, nproc=4)
     parser.add_argument(

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ddpkit.cli.reports import EXIT_STATUS, deliver
 from ddpkit.errors import UsageError
-
-if TYPE_CHECKING:
-    from ddpkit.diagnosis import Report
 
 
 def add_parser(
@@ -23,7 +19,7 @@ def add_parser(
         "explain",
         help=summary,
         description=f"{summary[0].upper()}{summary[1:]}.",
-        epilog="Exit status: 0 no finding, 1 a finding, 2 wrong call or unreadable input.",
+        epilog=EXIT_STATUS,
     )
     parser.add_argument(
         "paths", nargs="+", metavar="PATH", help="a file or a folder, or - for standard input"
@@ -35,8 +31,8 @@ def add_parser(
 
 
 def run(options: argparse.Namespace) -> int:
+    from ddpkit.api.explain import read
     from ddpkit.diagnosis import diagnose
-    from ddpkit.explaining import read
     from ddpkit.readers import Pasted
 
     inputs = {os.path.realpath(path) for path in options.paths if path != "-"}
@@ -47,15 +43,3 @@ def run(options: argparse.Namespace) -> int:
         for path in dict.fromkeys(options.paths)
     ]
     return deliver(diagnose(read(sources)), options.json)
-
-
-def deliver(report: Report, json_path: str | None) -> int:
-    """Print the report, write its JSON where `--json` says, and return the exit status."""
-    as_json = json.dumps(report.to_dict(), indent=2) if json_path else ""
-    print(as_json if json_path == "-" else report)
-    if json_path and json_path != "-":
-        try:
-            Path(json_path).write_text(as_json + "\n")
-        except OSError as error:
-            raise UsageError(f"cannot write {json_path}: {error.strerror}") from None
-    return 1 if report.findings else 0

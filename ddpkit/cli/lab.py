@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ddpkit.errors import UsageError
-from ddpkit.words import count
+from ddpkit.trace.words import count
 
 INDEX = "00-index.ipynb"
 

@@ -8,7 +8,7 @@ import signal
 import sys
 from dataclasses import replace
 
-from ddpkit.cli.explain import deliver
+from ddpkit.cli.reports import EXIT_STATUS, deliver
 from ddpkit.cli.torchrun import add_script_arguments, refuse_to_overwrite
 
 # How long a finding waits for the ranks that have yet to take a side.
@@ -22,7 +22,7 @@ def add_parser(
         "run",
         help="run a torchrun script, and name the rank and line of a hang",
         description="Run a torchrun script, unmodified, and name the rank and line of a hang.",
-        epilog="Exit status: 0 no finding, 1 a finding, 2 wrong call or unreadable script.",
+        epilog=EXIT_STATUS,
     )
     add_script_arguments(parser, nproc=1)
     parser.add_argument(

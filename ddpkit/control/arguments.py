@@ -11,15 +11,14 @@ from types import CodeType
 import cloudpickle
 
 from ddpkit.errors import UsageError
+from ddpkit.trace import ops
 from ddpkit.trace.faults import Place
-from ddpkit.words import name_ranks
+from ddpkit.trace.words import name_ranks
 
 Ranks = int | str | Iterable[int] | None
 
-_OPS = """all_gather all_gather_coalesced all_gather_into_tensor all_gather_into_tensor_coalesced
-all_reduce all_reduce_coalesced all_to_all all_to_all_single barrier broadcast gather
-monitored_barrier new_group recv reduce reduce_scatter reduce_scatter_tensor
-reduce_scatter_tensor_coalesced scatter send""".split()  # noqa: SIM905
+# A rank cannot be held before it joins.
+_OPS = sorted(ops.OPS.keys() - {"init_process_group"})
 
 
 def is_integer(value: object) -> bool:

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
-from ddpkit.control.history import KEPT, Entry, History
-from ddpkit.diagnosis.pairing import Pairing
+from ddpkit.diagnosis.queues.pairing import Pairing
+from ddpkit.journal.history import KEPT, Entry, History
 
 _Side = tuple[History, Entry]
 

@@ -3,8 +3,8 @@
 import inspect
 import textwrap
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
-from ddpkit import notebook
 from ddpkit.control.arguments import pickled
 from ddpkit.errors import UsageError
 from ddpkit.wire.messages import Run, Script
@@ -12,14 +12,21 @@ from ddpkit.wire.messages import Run, Script
 Code = str | Callable[..., object] | Script
 
 
-def as_cell(code: Code, paused: bool, taken: Collection[str], is_magic: bool = False) -> Run:
-    """`taken` holds the labels of earlier cells."""
+@dataclass(frozen=True)
+class Magic:
+    """The `%%ranks` cell that some source text came from."""
+
+    number: int | None  # in its prompt
+
+
+def as_cell(code: Code, paused: bool, taken: Collection[str], magic: Magic | None = None) -> Run:
+    """The cell that runs `code`, under a label that is not among the `taken` ones."""
     if isinstance(code, Script):
         return Run(cell=0, file=code.file, script=code, paused=paused)
     if isinstance(code, str):
-        file = _label(taken, is_magic)
+        file = _label(taken, magic)
         source = textwrap.dedent(code)
-        if is_magic:
+        if magic:
             source = f"# %%ranks\n{source}"  # so that line numbers match the editor's
         check_syntax(source, file)
         return Run(cell=0, file=file, source=source, paused=paused)
@@ -34,8 +41,8 @@ def as_cell(code: Code, paused: bool, taken: Collection[str], is_magic: bool = F
     return Run(cell=0, file=file, function=pickled(code, name), paused=paused)
 
 
-def _label(taken: Collection[str], is_magic: bool) -> str:
-    stem = f"cell [{notebook.cell_number()}]" if is_magic and notebook.cell_number() else None
+def _label(taken: Collection[str], magic: Magic | None) -> str:
+    stem = f"cell [{magic.number}]" if magic and magic.number else None
     if stem and stem not in taken:
         return stem
     number = 1 + sum(label.startswith("run [") for label in taken)

@@ -4,9 +4,9 @@ import sys
 from collections import deque
 from itertools import groupby
 
-from ddpkit.control.crew import Crew
 from ddpkit.control.output import Line
-from ddpkit.words import count, ranges
+from ddpkit.control.state import WorldState
+from ddpkit.trace.words import count, ranges
 
 # More than this in one call makes a browser slow, so only the last lines follow it.
 _MOST_LINES, _MOST_CHARACTERS = 5000, 1_000_000
@@ -16,17 +16,15 @@ _LAST_LINES = 20
 class Console:
     """The output of one blocking call."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+    def __init__(self, state: WorldState) -> None:
+        self._state = state
         self._lines = 0
         self._characters = 0
         self._dropped = 0
         self._last: deque[Line] = deque(maxlen=_LAST_LINES)
 
     def show(self, final: bool = False) -> None:
-        with self._crew.lock:
-            fold_output(self._crew, final)
-            lines, dropped = self._crew.output.take()
+        lines, dropped = self._state.take_output(final)
         self._dropped += dropped
         shown = []
         for line in lines:
@@ -47,26 +45,9 @@ class Console:
 
     def take_tracebacks(self) -> str:
         """Each distinct error once, under the ranks that raised it."""
-        with self._crew.lock:
-            endings, self._crew.endings = sorted(self._crew.endings, key=lambda e: e[0]), []
-        failures = [(rank, ended.failure) for rank, ended in endings if ended.failure]
+        failures = list(self._state.take_failures().items())
         causes = [(rank, failure) for rank, failure in failures if not failure.in_collective]
         tracebacks: dict[str, list[int]] = {}
         for rank, failure in causes or failures:
             tracebacks.setdefault(failure.traceback, []).append(rank)
         return "\n\n".join(f"[{ranges(ranks)}] {text}" for text, ranks in tracebacks.items())
-
-
-def fold_output(crew: Crew, everything: bool) -> None:
-    """The caller holds the lock. With `everything`, the values of cells follow the output."""
-    if everything:
-        crew.hub.drain_output()
-    crew.output.fold([link.rank for link in crew.links if link.busy], everything)
-    if everything:
-        values: dict[str, list[int]] = {}
-        for rank, ended in sorted(crew.endings, key=lambda ending: ending[0]):
-            if ended.shown is not None:
-                values.setdefault(ended.shown, []).append(rank)
-        crew.endings = [(rank, ended) for rank, ended in crew.endings if ended.failure]
-        for text, ranks in values.items():
-            crew.output.say("stdout", ranks, text)

@@ -1,16 +1,17 @@
-"""The thread that keeps the clocks, wakes delayed ranks and decides when a world has settled."""
+"""Keeping the clocks, waking delayed ranks and deciding when a world has settled."""
 
 import math
-import threading
 import time
 from dataclasses import replace
 
-from ddpkit.control.crew import Crew
-from ddpkit.diagnosis.live import find
-from ddpkit.diagnosis.pairing import position
-from ddpkit.diagnosis.waits import Waits
-from ddpkit.errors import StateError
-from ddpkit.trace import Collective, Expiry, RankSnapshot
+from ddpkit.control.changes import Changes
+from ddpkit.control.rank_set import RankSet
+from ddpkit.control.settings import Settings
+from ddpkit.diagnosis.queues.pairing import position
+from ddpkit.diagnosis.queues.rules import find
+from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.journal.clock import Clock
+from ddpkit.trace import Collective, Expiry, RankSnapshot, Timeout, Trace
 from ddpkit.trace.watchdog import as_timeout
 from ddpkit.wire.messages import Wake
 
@@ -21,37 +22,47 @@ _EPSILON = 1e-6
 
 
 class Monitor:
-    """Use it with the crew's lock held."""
+    """Watches the ranks for findings and timeouts. It is a part of WorldState, under its lock.
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
-        self._examined = -1  # the crew's stirs at the latest look
+    It alone moves the two clocks. The delay clock stops when a timeout expires, and the timeout
+    clock also stops while the user holds a rank.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: RankSet,
+        changes: Changes,
+        delay_clock: Clock,
+        timeout_clock: Clock,
+    ) -> None:
+        self._settings = settings
+        self._ranks = ranks
+        self._changes = changes
+        self._delay_clock = delay_clock
+        self._timeout_clock = timeout_clock
+        self._examined = -1  # the version of the latest look
         self._quiet = False
+        self._since = 0.0
+        self._expiries: list[Expiry] = []
+        self._timeouts: list[Timeout] = []
         self._found_at: dict[object, float] = {}  # when each finding appeared
         self._known: set[object] = set()  # the findings from before the user's latest move
         self._excused_until = 0.0  # a call from before a timeout does not time out again
         self._missed: set[tuple[int, int]] = set()
-        self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, name="ddpkit-monitor", daemon=True)
-        self._thread.start()
 
     @property
     def settled(self) -> bool:
         """No rank can move by itself, or a new finding has had its time to be completed."""
-        if not self._crew.alive:
+        if not self._ranks.hub.is_open:
             return True
-        if self._error:
-            raise StateError(
-                f"ddpkit has stopped watching this world ({self._error!r}), which is a bug in "
-                "ddpkit. world.restart() starts fresh ranks."
-            ) from self._error
-        ripe = (self._is_ripe(key) for key in self._found_at if key not in self._known)
-        return self._examined == self._crew.stirs and (self._quiet or any(ripe))
+        final = (self._is_final(key) for key in self._found_at if key not in self._known)
+        return self._examined == self._changes.version and (self._quiet or any(final))
 
     @property
-    def patient(self) -> bool:
+    def provisional(self) -> bool:
         """Ranks that are still moving may yet change whom a finding blames."""
-        return not self._found_at or not all(map(self._is_ripe, self._found_at))
+        return not self._found_at or self._is_in_grace()
 
     @property
     def has_findings(self) -> bool:
@@ -59,100 +70,102 @@ class Monitor:
 
     @property
     def expired(self) -> bool:
-        return not self._crew.time.running
+        return not self._delay_clock.running
+
+    def trace(self, brief: bool = False) -> Trace:
+        """The ranks as they stand, with the timeouts that have expired."""
+        return replace(
+            self._ranks.trace(brief),
+            since=self._since,
+            clock_running=self._timeout_clock.running,
+            timeouts=tuple(self._timeouts),
+            expiries=tuple(self._expiries),
+        )
 
     def acknowledge(self) -> None:
-        """The user has moved on knowing the findings so far, so those settle nothing any more."""
+        """Note that the user has moved on knowing the findings so far, so they settle nothing."""
         self._known = set(self._found_at)
 
     def restart_clocks(self) -> None:
-        self._crew.time.run(True)
-        self._crew.stir()
+        self._delay_clock.run(True)
+        self._changes.announce()
 
-    def turn_page(self) -> None:
+    def clear_findings(self) -> None:
         """Forget the verdicts on what has already happened."""
-        crew = self._crew
         self.restart_clocks()
-        crew.since = crew.time.now()
-        crew.expiries.clear()
-        crew.timeouts.clear()
-        crew.audit.forget_mismatches()
+        self._since = self._delay_clock.now()
+        self._expiries.clear()
+        self._timeouts.clear()
+        self._ranks.forget_mismatches()
         self._found_at.clear()
         self._known.clear()
 
     def timeout_in(self) -> float | None:
         return 0 if self.expired else min(map(_time_left, self._timed()), default=None)
 
-    def join(self) -> None:
-        self._thread.join()
-
-    def _is_ripe(self, key: object) -> bool:
-        return time.monotonic() - self._found_at[key] >= self._crew.settings.grace
-
-    def _run(self) -> None:
-        try:
-            self._watch()
-        except Exception as error:  # or every caller would wait for ever
-            self._error = error
-            raise
-
-    def _watch(self) -> None:
-        crew, interval = self._crew, _SOONEST
-        with crew.lock:
-            while crew.alive:
-                stirred = self._examined != crew.stirs
-                interval = _SOONEST if stirred else min(interval * 1.5, _LATEST)
-                stirs = crew.stirs
-                self._examined = -1  # a look can let go of the lock, and is not over until here
-                at_rest, next_event = self._examine()
-                self._examined = stirs
-                crew.lock.notify_all()
-                crew.lock.wait_for(
-                    lambda: self._examined != crew.stirs,
-                    min(_AT_REST if at_rest else interval, next_event),
-                )
+    def watch(self) -> None:
+        """Examine the ranks again and again, until they are gone."""
+        changes, interval = self._changes, _SOONEST
+        while self._ranks.hub.is_open:
+            version = changes.version
+            interval = _SOONEST if self._examined != version else min(interval * 1.5, _LATEST)
+            self._examined = -1  # a look can let go of the lock, and is not over until here
+            at_rest, next_event = self._examine()
+            self._examined = version
+            changes.wake_waiters()
+            changes.wait_for(
+                lambda: self._examined != changes.version,
+                min(_AT_REST if at_rest else interval, next_event),
+            )
 
     def _examine(self) -> tuple[bool, float]:
         """Whether only a clock can change anything, and the seconds until one next does."""
-        crew = self._crew
-        waits = Waits(crew.trace(brief=True))
+        waits = Waits(self.trace(brief=True))
         active = self._is_active(waits)
         trace = waits.trace
 
         held = any(rank.state == "paused" for rank in trace.ranks) or waits.awaited_idle()
-        crew.patience.run(crew.time.running and not held)
+        self._timeout_clock.run(self._delay_clock.running and not held)
         self._note_missed_deadlines(waits)
         self._note_findings(waits)
         # The back end has an unguarded mismatch, and may yet finish it or crash on it.
-        active |= bool(trace.mode == "observe" and waits.mismatches and self._is_ripening())
+        active |= bool(trace.mode == "observe" and waits.mismatches and self._is_in_grace())
         if self.expired:
             self._quiet = not active
-            return not active and not self._is_ripening(), math.inf
+            return not active and not self._is_in_grace(), math.inf
 
-        naps = {link: nap for link in crew.links if (nap := link.nap()) and not link.stopped_by}
-        wakes_in = {link: link.wakes_in(nap) for link, nap in naps.items()}
-        for link, seconds in wakes_in.items():
-            if seconds < _EPSILON:
-                crew.send([link.rank], Wake(naps[link].nap))
-        next_wake = min(wakes_in.values(), default=math.inf)
-        timeout_in = self.timeout_in() if crew.patience.running else None
+        next_wake = self._wake_due_ranks()
+        timeout_in = self.timeout_in() if self._timeout_clock.running else None
         next_event = min(next_wake, math.inf if timeout_in is None else timeout_in)
-
         if timeout_in is not None and timeout_in < _EPSILON <= next_wake:
             self._expire()
-        elif crew.settings.fast_forward and not active and _EPSILON <= next_event < math.inf:
-            crew.time.jump(next_event)
-            crew.patience.jump(next_event)
-            crew.stir()
+        elif self._settings.fast_forward and not active and _EPSILON <= next_event < math.inf:
+            self._delay_clock.jump(next_event)
+            self._timeout_clock.jump(next_event)
+            self._changes.announce()
         self._quiet = not active and next_wake == math.inf
-        return not active and not self._is_ripening(), max(next_event, 0)
+        return not active and not self._is_in_grace(), max(next_event, 0)
 
-    def _is_ripening(self) -> bool:
-        return not all(map(self._is_ripe, self._found_at))
+    def _wake_due_ranks(self) -> float:
+        """End the delays whose time is over, and give the seconds until the first one is."""
+        soonest = math.inf
+        for handle in self._ranks:
+            if not handle.stopped and (sleep := handle.sleep()):
+                soonest = min(soonest, seconds := handle.wakes_in(sleep))
+                if seconds < _EPSILON:
+                    self._ranks.send([handle.rank], Wake(sleep.sleep_id))
+        return soonest
+
+    def _is_final(self, key: object) -> bool:
+        return time.monotonic() - self._found_at[key] >= self._settings.grace
+
+    def _is_in_grace(self) -> bool:
+        """Some finding is so new that it still waits for the ranks to take their sides."""
+        return not all(map(self._is_final, self._found_at))
 
     def _is_active(self, waits: Waits) -> bool:
         """Something will happen that takes real time, which no clock can skip."""
-        stopped = {link.rank for link in self._crew.links if link.stopped_by}
+        stopped = {handle.rank for handle in self._ranks if handle.stopped}
 
         def is_in_flight(call: Collective) -> bool:
             involved = [call.rank, call.peer] if call.point_to_point else waits.groups[call.group]
@@ -182,22 +195,21 @@ class Monitor:
         """The calls that can time out, as of the latest trace."""
         return [
             call
-            for link in self._crew.links
-            if link.busy
-            for call in link.history.queue()
-            if link.history.issued_at(call.id) > self._excused_until
+            for handle in self._ranks
+            if handle.busy
+            for call in handle.history.queue()
+            if handle.history.issued_at(call.id) > self._excused_until
             and (call.blocking or call.op != "new_group")
         ]
 
     def _expire(self) -> None:
-        crew = self._crew
-        crew.time.run(False)
-        crew.patience.run(False)
-        page = crew.since
-        crew.locate(link for link in crew.links if link.nap() is None)
-        trace, timed = crew.trace(brief=True), self._timed()
+        self._delay_clock.run(False)
+        self._timeout_clock.run(False)
+        since = self._since
+        self._ranks.locate(handle for handle in self._ranks if handle.sleep() is None)
+        trace, timed = self.trace(brief=True), self._timed()
         first = min(timed, key=_time_left, default=None)
-        if first is None or _time_left(first) > _EPSILON or crew.since != page:
+        if first is None or _time_left(first) > _EPSILON or self._since != since:
             self.restart_clocks()  # it finished at the last moment
             return
         # Ranks reach a call moments apart, and their watchdogs would fire moments apart.
@@ -206,23 +218,28 @@ class Monitor:
             call for call in timed if position(call) == position(first) and _time_left(call) < slack
         ]
         overdue.sort(key=lambda call: call is not first)
-        crew.expiries.append(Expiry(at=crew.time.now(), overdue=tuple(overdue), ranks=trace.ranks))
-        crew.timeouts += [as_timeout(trace, call) for call in sorted(overdue, key=lambda c: c.rank)]
+        self._expiries.append(
+            Expiry(at=self._delay_clock.now(), overdue=tuple(overdue), ranks=trace.ranks)
+        )
+        self._timeouts += [
+            as_timeout(trace, call) for call in sorted(overdue, key=lambda c: c.rank)
+        ]
         self._excused_until = time.monotonic()
-        crew.stir()
+        self._changes.announce()
 
     def _note_missed_deadlines(self, waits: Waits) -> None:
-        """A rank whose own deadline passed has failed, but only because another was late."""
-        crew = self._crew
+        """Count it as a timeout when a rank fails at its own deadline, because another was late."""
         for rank in waits.ranks:
             for call in rank.awaited if rank.state == "failed" else ():
                 if call.unfinished and (rank.rank, call.id) not in self._missed:
                     self._missed.add((rank.rank, call.id))
-                    crew.locate(crew.links)
+                    self._ranks.locate(self._ranks)
                     overdue = (replace(call, timeout=call.waited),)
-                    ranks = crew.trace(brief=True).ranks
-                    crew.expiries.append(Expiry(at=crew.time.now(), overdue=overdue, ranks=ranks))
-                    crew.stir()
+                    ranks = self.trace(brief=True).ranks
+                    self._expiries.append(
+                        Expiry(at=self._delay_clock.now(), overdue=overdue, ranks=ranks)
+                    )
+                    self._changes.announce()
 
 
 def _time_left(call: Collective) -> float:

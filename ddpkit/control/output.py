@@ -7,7 +7,9 @@ from collections.abc import Collection
 from itertools import islice
 from typing import NamedTuple
 
-from ddpkit.words import count, ranges
+from ddpkit.trace import Failure
+from ddpkit.trace.words import count, ranges
+from ddpkit.wire.messages import Ended
 
 _HOLD = 0.3  # how long a line waits for its twins from other ranks
 _TIE = 0.05  # lines this close together have no order worth showing
@@ -26,7 +28,7 @@ _Queue = deque[tuple[float, bytes]]  # each line with the time that it came
 
 
 class Output:
-    """Holds a bounded amount, however much is printed. The caller holds the lock."""
+    """The lines, values and errors that no one has been shown yet, in bounded memory."""
 
     def __init__(self, world_size: int) -> None:
         self.recent: deque[Line] = deque(maxlen=_RECENT)
@@ -38,6 +40,8 @@ class Output:
         self._partial: dict[tuple[int, str], bytes] = {}
         self._unshown: deque[Line] = deque(maxlen=_MOST_PENDING)
         self._dropped = 0
+        self._values: dict[int, str] = {}
+        self._failures: dict[int, Failure] = {}
 
     def feed(self, rank: int, stream: str, data: bytes) -> None:
         *lines, rest = (self._partial.pop((rank, stream), b"") + data).split(b"\n")
@@ -48,14 +52,26 @@ class Output:
         self._dropped += max(len(pending) + len(lines) - self._share, 0)
         pending.extend((now, _final(line)) for line in lines[-self._share :])
 
+    def add_ending(self, rank: int, ended: Ended) -> None:
+        """Keep the value or the error that a rank's cell ended with."""
+        if ended.shown is not None:
+            self._values[rank] = ended.shown
+        if ended.failure:
+            self._failures[rank] = ended.failure
+
     def fold(self, speakers: Collection[int], everything: bool = False) -> None:
-        """Let go of the lines that all `speakers` have printed, or that have waited long enough."""
+        """Let go of the lines that all `speakers` have printed, or that have waited long enough.
+
+        With `everything`, nothing is held back, and the values of cells follow the lines.
+        """
         if everything:
             for rank, stream in list(self._partial):
                 self.feed(rank, stream, b"\n")
         overdue = math.inf if everything else time.monotonic() - _HOLD
         for stream in self._pending:
             self._fold(stream, set(speakers), overdue)
+        if everything:
+            self._emit_values()
 
     def _fold(self, stream: str, speakers: set[int], overdue: float) -> None:
         turns: Counter[int] = Counter()
@@ -72,10 +88,16 @@ class Output:
                 queues[rank].popleft()
             self._emit(stream, heads[line], _decode(line))
 
-    def say(self, stream: str, ranks: list[int], text: str) -> None:
-        """Add something that the ranks did not print themselves, such as a cell's value."""
-        for line in text.splitlines():
-            self._emit(stream, ranks, line)
+    def _emit_values(self) -> None:
+        values, self._values = self._values, {}
+        for text in dict.fromkeys(values[rank] for rank in sorted(values)):
+            for line in text.splitlines():
+                self._emit("stdout", [rank for rank in values if values[rank] == text], line)
+
+    def take_failures(self) -> dict[int, Failure]:
+        """The errors that no caller has shown yet, by rank."""
+        failures, self._failures = self._failures, {}
+        return dict(sorted(failures.items()))
 
     def take(self) -> tuple[list[Line], int]:
         """The lines that no caller has shown yet, and how many were dropped before them."""

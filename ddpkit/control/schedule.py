@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpkit.errors import ReadError
+from ddpkit.trace.storage import read_text
 
 FORMAT = 1
 # The World methods that a schedule may call.
@@ -43,7 +44,7 @@ class Schedule:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schedule":
         try:
-            document = json.loads(Path(path).read_text(encoding="utf-8"))
+            document = json.loads(read_text(path))
             if document["ddpkit"] != "schedule":
                 raise ValueError(f"it holds a {document['ddpkit']}")
             if document["format"] > FORMAT:

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ddpkit.control import forkserver
 from ddpkit.control.arguments import is_integer, is_number
+from ddpkit.control.transport import fork_server
 from ddpkit.errors import UsageError
-from ddpkit.words import count
+from ddpkit.trace.words import count
 
 MOST_RANKS = 64
 
@@ -47,7 +47,7 @@ def choose(
 
     use_nccl, why = False, ""
     if backend != "gloo" and mode != "guard":
-        gpus = forkserver.count_gpus()
+        gpus = fork_server.count_gpus()
         use_nccl = gpus >= world_size
         found = f"{count(gpus, 'GPU')} for {count(world_size, 'rank')}" if gpus else "no GPU"
         if backend == "nccl" and not use_nccl:

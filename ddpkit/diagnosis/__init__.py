@@ -1,7 +1,7 @@
-"""Pure functions from a Trace to a Report."""
+"""Pure functions from a Trace to a Report: one engine for queues, and one for what logs say."""
 
-from ddpkit.diagnosis.job import diagnose_job
-from ddpkit.diagnosis.live import diagnose_live
+from ddpkit.diagnosis.logs import diagnose_logs
+from ddpkit.diagnosis.queues import diagnose_queues
 from ddpkit.diagnosis.report import Finding, Mark, Report
 from ddpkit.trace import Trace
 
@@ -10,10 +10,7 @@ __all__ = ["Finding", "Mark", "Report", "diagnose"]
 
 def diagnose(trace: Trace) -> Report:
     """Say what the trace shows, and no more."""
-    if trace.recorded:
-        return diagnose_job(trace)
-    if trace.origin == "live":
-        return diagnose_live(trace)
-    from ddpkit.diagnosis.recorded import diagnose_recorded
-
-    return diagnose_recorded(trace)
+    if trace.origin == "log":
+        return diagnose_logs(trace)
+    report = diagnose_queues(trace)
+    return diagnose_logs(trace, beside=report) if trace.evidence else report

@@ -6,11 +6,24 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from ddpkit.display import Displayed
 from ddpkit.trace import Site, Timeout
+from ddpkit.trace.display import Displayed
 
 FORMAT = 1
 
+FindingKind = Literal[
+    "slow-rank",
+    "missing-collective",
+    "collective-mismatch",
+    "argument-mismatch",
+    "wait-cycle",
+    "rank-failed",
+    "group-mismatch",
+    "startup",
+    "absent-rank",
+    "stalled-collective",
+]
+WarningKind = Literal["long-wait", "different-lines", "different-shapes", "nccl-order"]
 Certainty = Literal["proven", "likely", "unknown"]
 
 
@@ -36,7 +49,7 @@ class Mark:
 class Finding:
     """One cause. What was seen stands apart from what is guessed."""
 
-    kind: str
+    kind: FindingKind | WarningKind
     certainty: Certainty
     headline: str
     group: str | None = None

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from ddpkit.control.world import World
+from ddpkit.api.world import World
 from ddpkit.diagnosis import Report
 from ddpkit.errors import StateError, UsageError
 from ddpkit.lessons import pitfalls, reports
 from ddpkit.lessons.exercise import Exercise, NotYet, Tally, Trial
 from ddpkit.lessons.feedback import Feedback
-from ddpkit.lessons.running import PATIENCE, require_world, run_quietly
+from ddpkit.lessons.running import LONGEST_RUN, require_world, run_quietly
 from ddpkit.trace import Trace
+from ddpkit.trace.words import count, duration, name_ranks
 from ddpkit.views.status import stand
-from ddpkit.words import count, duration, name_ranks
 
 EXERCISES = reports.EXERCISES | pitfalls.EXERCISES
 
@@ -89,7 +89,7 @@ def _require_clean_end(exercise: Exercise, trace: Trace, report: Report) -> None
         symptom = "the timeout expires." if cause.kind == "slow-rank" else "the ranks get stuck."
         raise NotYet(symptom, *remarks[:1], *stand(trace))
     if any(rank.state != "idle" for rank in trace.ranks):
-        raise NotYet(f"the code had not ended after {duration(PATIENCE)}.", *stand(trace))
+        raise NotYet(f"the code had not ended after {duration(LONGEST_RUN)}.", *stand(trace))
     if behind := [rank.rank for rank in trace.ranks if rank.queue]:
         raise NotYet(f"{name_ranks(behind)} left an async collective unfinished.")
 

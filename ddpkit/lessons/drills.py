@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
+from ddpkit.api.world import spawn
 from ddpkit.control import arguments
-from ddpkit.control.world import spawn
 from ddpkit.errors import UsageError
 from ddpkit.lessons.feedback import Feedback
 from ddpkit.lessons.running import run_quietly

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ddpkit.diagnosis.report import FindingKind
+
 
 class NotYet(Exception):
     """The attempt falls short. The arguments are the reason, then any lines of detail."""
@@ -50,7 +52,7 @@ class Exercise:
     watched: tuple[str, ...] = ()
     replicas: tuple[tuple[int, ...], ...] = ((0, 1, 2, 3),)  # ranks whose weights must agree
     # What a finding means in this exercise, by its kind and the op of a call in it.
-    remarks: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    remarks: Mapping[tuple[FindingKind, str], str] = field(default_factory=dict)
 
 
 def calls_of(name: str, tallies: list[Tally]) -> list[Call]:

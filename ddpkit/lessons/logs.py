@@ -2,11 +2,12 @@
 
 import os
 
-from ddpkit.control.world import World
+from ddpkit.api.explain import explain
+from ddpkit.api.world import World
 from ddpkit.errors import StateError, UsageError
-from ddpkit.explaining import explain
 from ddpkit.lessons.running import require_world
 from ddpkit.trace import Timeout
+from ddpkit.trace.issuers import Issuer
 from ddpkit.trace.watchdog import as_timeout
 from ddpkit.views.markup import Table, output
 
@@ -50,7 +51,7 @@ def beside(world: World, log: str | os.PathLike[str]) -> FieldTable:
     ]
     if behind := _queued_behind(logged):
         rows.append(("queued behind it", behind, _queued_behind(live)))
-    issuer = "" if call.issuer == "user" else f", {call.issuer}"
+    issuer = "" if call.issued_by is Issuer.USER else f", {call.issuer}"
     rows.append(("the call", "", call.op + issuer))
     return FieldTable(("", "recorded log (NCCL)", f"live ({trace.backend})"), rows)
 

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from ddpkit.lessons.exercise import Call, Exercise, NotYet, Tally, Trial, calls_of, numbers
-from ddpkit.words import count
+from ddpkit.trace.words import count
 
 
 def _lockstep(name: str, tallies: list[Tally]) -> list[tuple[Call, ...]]:

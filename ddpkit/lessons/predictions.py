@@ -1,10 +1,10 @@
 """Holding the verdict back until the learner has named a suspect."""
 
+from ddpkit.api.world import World
 from ddpkit.control import arguments
-from ddpkit.control.world import World
 from ddpkit.lessons.feedback import Feedback
 from ddpkit.lessons.running import require_world
-from ddpkit.words import name_ranks
+from ddpkit.trace.words import name_ranks
 
 
 def verdict(world: World, suspect: int | str | None = None) -> Feedback:

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import partial
 
 from ddpkit.lessons.exercise import Exercise, NotYet, Tally, Trial, calls_of, numbers
-from ddpkit.words import count, ranges
+from ddpkit.trace.words import count, ranges
 
 _EPOCHS, _SPLITS = 2, 9
 _IMAGES, _FEWEST_IMAGES = 100, 20

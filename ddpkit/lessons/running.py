@@ -1,10 +1,10 @@
 """Running code on the learner's world without giving the verdict away."""
 
-from ddpkit.control.foreground import Foreground
-from ddpkit.control.world import World
+from ddpkit.api.world import World
 from ddpkit.errors import UsageError
+from ddpkit.jupyter.foreground import Foreground
 
-PATIENCE = 120.0  # real seconds; an endless loop must not hold the kernel for ever
+LONGEST_RUN = 120.0  # real seconds; an endless loop must not hold the kernel for ever
 
 
 def require_world(world: object, function: str) -> None:
@@ -17,6 +17,6 @@ def require_world(world: object, function: str) -> None:
 def run_quietly(world: World, source: str) -> None:
     """Show what the ranks print, but neither their tracebacks nor a finding."""
     world.run(source, wait=False)
-    foreground = Foreground(world._session)
-    foreground.settle(PATIENCE)
+    foreground = Foreground(world._state)
+    foreground.settle(LONGEST_RUN)
     foreground.finish_output()

@@ -1,1 +1,1 @@
-"""What runs inside a rank. Nothing outside this package imports torch."""
+"""What runs inside a rank. Outside it, only the probe of `lessons` imports torch."""

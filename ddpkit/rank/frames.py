@@ -11,16 +11,15 @@ from types import FrameType
 
 import torch
 
-import ddpkit
 from ddpkit.trace import Site
 from ddpkit.wire.messages import Notebook
 
 MAIN_THREAD = threading.main_thread().ident or 0  # a fork keeps it
 
-_PACKAGE = os.path.dirname(ddpkit.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OWN = (
-    *(_PACKAGE + folder + os.sep for folder in ("rank", "trace", "wire")),
-    *(_PACKAGE + file for file in ("record.py", "sleeping.py", "words.py")),
+    *(_PACKAGE + folder + os.sep for folder in ("journal", "rank", "trace", "wire")),
+    _PACKAGE + "record.py",
 )
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,

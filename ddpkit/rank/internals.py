@@ -1,4 +1,7 @@
-"""Every private PyTorch name that ddpkit uses. tests/rank/test_internals.py checks each one."""
+"""Every private PyTorch name that ddpkit uses.
+
+tests/integration/test_internals.py checks each one, and that no other module of a rank uses any.
+"""
 
 import functools
 import sys
@@ -14,11 +17,6 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
 _C: Any = torch._C
-
-# The names of frames that tell who issued a call.
-BACKWARD_FRAME = "_engine_run_backward"
-BUFFER_SYNC_FRAME = "_sync_buffers"
-BUCKET_REBUILD_FRAME = "_pre_forward"
 
 BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 META_KEY = _C.DispatchKey.Meta
@@ -69,6 +67,11 @@ def hide_from_compiler() -> None:
 
 def source_rank(work: Any) -> int:
     return int(work._source_rank())
+
+
+def alias_source_rank(work_class: Any) -> None:
+    """Let a Work of ours answer under the name that torch's own `recv` asks for."""
+    work_class._source_rank = work_class.source_rank
 
 
 def reset_ddp(model: Any) -> None:

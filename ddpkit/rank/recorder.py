@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -21,17 +22,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddpkit.control.clock import Clock
-from ddpkit.control.history import History
-from ddpkit.rank import completion, frames, internals
-from ddpkit.rank.batches import Batches
-from ddpkit.rank.calls import Call, Ledger
-from ddpkit.rank.cells import describe_error
-from ddpkit.rank.groups import Groups
-from ddpkit.rank.ops import Op
-from ddpkit.rank.reader import CallReader
+from ddpkit.errors import UsageError, describe_bug
+from ddpkit.journal import ring
+from ddpkit.journal.clock import Clock
+from ddpkit.journal.history import History
+from ddpkit.rank import frames, internals
+from ddpkit.rank.calls import completion
+from ddpkit.rank.calls.batches import Batches
+from ddpkit.rank.calls.groups import Groups
+from ddpkit.rank.calls.ledger import Call, Ledger
+from ddpkit.rank.calls.operators import Operator
+from ddpkit.rank.calls.reader import CallReader, is_tapped
+from ddpkit.rank.failures import describe_error
 from ddpkit.trace import Collective, RankSnapshot, Site, rank_file, user_site
-from ddpkit.wire import journal
+from ddpkit.trace.storage import write_atomically
 
 _TICK = 0.25
 _STALL = 2.0  # a call that has been unfinished this long is being waited for
@@ -40,7 +44,25 @@ _REFRESH = 5.0  # and this often in any case
 _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_PORT")
 
 
+def start_recorder(folder: Path) -> None:
+    """Start recording, unless ddpkit already watches this process."""
+    if is_tapped():
+        return
+    if dist.is_initialized():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    else:
+        raise UsageError(
+            "ddpkit.record does not know this process's rank. Start the job with torchrun, or "
+            "call ddpkit.record.start right after init_process_group."
+        )
+    Recorder(folder, rank, world_size)
+
+
 class Recorder:
+    """Taps this process, and keeps its rank file up to date until it exits."""
+
     def __init__(self, folder: Path, rank: int, world_size: int) -> None:
         self._rank = rank
         self._world_size = world_size
@@ -53,10 +75,10 @@ class Recorder:
         self._complained = False
         self._backend: str | None = None
 
-        memory = mmap.mmap(-1, journal.SIZE, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, ring.SIZE, flags=mmap.MAP_PRIVATE)
         self._clock = Clock()
-        self._ledger = Ledger(journal.Writer(memory), self._lock)
-        self._history = History(journal.Reader(memory), self._clock, self._clock, lambda own: own)
+        self._ledger = Ledger(ring.Writer(memory), self._lock)
+        self._history = History(ring.Reader(memory), self._clock, self._clock, lambda own: own)
         self._watched: dict[Call, completion.IsDone] = {}
         self._last_call = time.monotonic()
 
@@ -68,7 +90,7 @@ class Recorder:
         atexit.register(self._at_exit)
         threading.Thread(target=self._keep_writing, name="ddpkit-record", daemon=True).start()
 
-    def _kernel(self, op: Op, keyset: Any, *args: Any) -> Any:
+    def _kernel(self, op: Operator, keyset: Any, *args: Any) -> Any:
         keyset &= internals.BELOW_TAP
         launch = partial(op.redispatch, keyset, *args)
         call = stream = None
@@ -159,12 +181,10 @@ class Recorder:
                 return
             self._stopped = exiting
             text = rank_file.dumps(self._record(exiting))
-            draft = self._path.with_name(f".{self._path.name}")
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(text, encoding="ascii")
-            draft.replace(self._path)
-        except OSError as error:
-            self._complain(f"cannot write {self._path} ({error.strerror})")
+            write_atomically(self._path, text)
+        except (OSError, UsageError) as error:
+            self._complain(str(error))
         finally:
             self._writing.release()
 
@@ -227,9 +247,12 @@ class Recorder:
     def _harmlessly(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except Exception:
+            self._complained &= self._stopped  # a bug is worth telling after a full disk
             self._stopped = True
-            self._complain(f"has stopped recording ({type(error).__name__}: {error})")
+            self._complain(
+                describe_bug("in the recorder, which has stopped", traceback.format_exc())
+            )
             with contextlib.suppress(OSError):
                 self._path.unlink()  # a record that stops would look like a rank that died
 
@@ -237,7 +260,8 @@ class Recorder:
         if not self._complained:
             self._complained = True
             print(
-                f"ddpkit.record on rank {self._rank} {problem}. The job goes on.", file=sys.stderr
+                f"ddpkit.record cannot keep rank {self._rank}'s record. The job goes on. {problem}",
+                file=sys.stderr,
             )
 
 

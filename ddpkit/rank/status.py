@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from ddpkit.wire import framing, journal
+from ddpkit.journal import ring
+from ddpkit.wire import framing
 
 
 class Cancelled(BaseException):
@@ -14,12 +15,15 @@ class Cancelled(BaseException):
 
 
 class Status:
-    def __init__(self, writer: journal.Writer, channel: socket.socket) -> None:
+    """The rank's end of its journal and of its connection to the world."""
+
+    def __init__(self, rank: int, writer: ring.Writer, channel: socket.socket) -> None:
+        self.rank = rank
         self.journal = writer
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.cancelling = False
-        self.activity = journal.RUNNING
+        self.activity = ring.RUNNING
         self._channel = channel
         self._sending = threading.Lock()
         self._commands = 0
@@ -40,7 +44,7 @@ class Status:
             self.journal.write_status(self._commands, activity, *self._detail)
 
     def count_command(self) -> None:
-        """Until it sees this count, the world does not trust a status from before its command."""
+        """Acknowledge a command. Until then, the world does not trust the status from before it."""
         with self.lock:
             self._commands += 1
             self.journal.write_status(self._commands, self.activity, *self._detail)

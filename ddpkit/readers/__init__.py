@@ -1,4 +1,4 @@
-"""Logs and Flight Recorder dumps to a Trace."""
+"""Logs, Flight Recorder dumps and recordings to a Trace."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from itertools import islice
 from pathlib import Path
 
 from ddpkit.errors import ReadError
-from ddpkit.readers import job, limits
-from ddpkit.readers.dumps import Dump, read_dump
-from ddpkit.readers.episodes import Episode, episodes
-from ddpkit.readers.grammar import scan
-from ddpkit.readers.inputs import Pasted, Progress, Source, files_in, sniff, whole
-from ddpkit.readers.messages import MESSAGES
-from ddpkit.readers.runs import runs
-from ddpkit.readers.tracebacks import TRACEBACKS
-from ddpkit.readers.traces import trace_of_dumps, trace_of_logs
+from ddpkit.readers import limits
+from ddpkit.readers.flight_recorder.dump import Dump, read_dump
+from ddpkit.readers.flight_recorder.trace import trace_of_dumps
+from ddpkit.readers.inputs import Pasted, Progress, Source, bounded, files_in, is_rank_file, sniff
+from ddpkit.readers.logs.grammar import scan
+from ddpkit.readers.logs.messages import MESSAGES
+from ddpkit.readers.logs.runs import runs
+from ddpkit.readers.logs.segments import LogSegment, segments
+from ddpkit.readers.logs.trace import trace_of_logs
+from ddpkit.readers.logs.tracebacks import TRACEBACKS
 from ddpkit.trace import Trace
 from ddpkit.trace.evidence import Evidence
 
@@ -47,9 +48,11 @@ def expand(sources: Sequence[Source]) -> list[Source]:
 
 def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
     """One trace from all of these. A file that cannot be read is named in its notes."""
-    if records := [file for file in files if isinstance(file, Path) and job.is_record(file)]:
-        return job.read(records, ignored=len(files) - len(records))
-    logs: list[list[Episode]] = []
+    if records := [file for file in files if isinstance(file, Path) and is_rank_file(file)]:
+        from ddpkit.readers import recordings  # its codec is slow to import, and logs need none
+
+        return recordings.read(records, ignored=len(files) - len(records))
+    logs: list[list[LogSegment]] = []
     dumps: list[Dump] = []
     problems: list[str] = []
     for file in files:
@@ -80,17 +83,20 @@ def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
 
 def _read_one(
     file: Source, name: str, progress: Progress, keep: int
-) -> Trace | Dump | list[Episode]:
+) -> Trace | Dump | list[LogSegment]:
     with file.open("rb") if isinstance(file, Path) else nullcontext(file.stream) as stream:
-        kind, blocks = sniff(stream, progress)
-        if kind == "log":
-            return episodes(name, scan(blocks, MESSAGES, TRACEBACKS))
-        if kind == "trace":
-            from ddpkit.trace.file import parse  # slow to import, and logs do not need it
-
-            return parse(whole(blocks))
         written_at = file.stat().st_mtime if isinstance(file, Path) else None
-        return read_dump(name, whole(blocks), kind == "pickle", written_at, keep)
+        if isinstance(content := sniff(stream, progress), bytes):
+            return read_dump(name, content, written_at, keep)
+        kind, blocks = content
+        if kind == "log":
+            return segments(name, scan(blocks, MESSAGES, TRACEBACKS))
+        text = "".join(bounded(blocks))
+        if kind == "json":
+            return read_dump(name, text, written_at, keep)
+        from ddpkit.trace.file import parse  # as for recordings
+
+        return parse(text)
 
 
 def _by_rank(dumps: list[Dump]) -> Iterator[tuple[int, Dump]]:

@@ -1,8 +1,7 @@
-"""From paths to streams of bytes: folders, gzip, UTF-16, and what kind of thing each file is."""
+"""From paths to content: folders, gzip, and what kind of thing each file is."""
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import re
 import zlib
@@ -11,13 +10,14 @@ from dataclasses import dataclass
 from io import BufferedReader, RawIOBase
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, AnyStr, Literal
+
+import webencodings
 
 from ddpkit.errors import ReadError
 from ddpkit.readers import limits
 
 BLOCK = 1 << 16
-Kind = Literal["log", "pickle", "json", "trace"]
 Progress = Callable[[int], object]  # told how many more bytes were read
 
 _ARCHIVES = {
@@ -29,13 +29,14 @@ _ARCHIVES = {
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 # A dump's keys are sorted, so whichever of these it has comes before its long list of entries.
 _DUMP_JSON = re.compile(
-    rb"(\xef\xbb\xbf)?\s*(```\w*\s*)?"
-    rb'\{(?=\s*"(comm_lib_|nccl_|entries"|pg_config"|pg_status"|version"))'
-    rb'.*?"(pg_config|collective_seq_id|profiling_name)"\s*:',
+    r"\s*(```\w*\s*)?"
+    r'\{(?=\s*"(comm_lib_|nccl_|entries"|pg_config"|pg_status"|version"))'
+    r'.*?"(pg_config|collective_seq_id|profiling_name)"\s*:',
     re.DOTALL,
 )
-_SAVED_TRACE = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"ddpkit"')
-_CONTROL = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x1b"))
+_SAVED_TRACE = re.compile(r'\s*\{\s*"ddpkit"')
+_CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+_RANK_FILE = re.compile(r"ddpkit-rank-\d+\.json")
 
 
 @dataclass(frozen=True)
@@ -68,38 +69,39 @@ def files_in(folder: Path, depth: int = 0) -> Iterator[Path]:
             yield from files_in(path, depth + 1)
 
 
+def is_rank_file(source: Source) -> bool:
+    """Whether `ddpkit.record` wrote it."""
+    return isinstance(source, Path) and _RANK_FILE.fullmatch(source.name) is not None
+
+
 def _natural(path: Path) -> list[str]:
     return [part.zfill(20) for part in re.split(r"(\d+)", path.name)]
 
 
-def sniff(stream: IO[bytes], progress: Progress) -> tuple[Kind, Iterator[bytes]]:
-    """What the stream holds, and its content: decompressed, and in UTF-8 if it was UTF-16."""
-    counted = _Counted(stream, progress)
-    blocks = _decompressed(counted)
-    head = next(blocks, b"")
-    blocks = chain([head], blocks)
-    if _PICKLE.match(head):
-        return "pickle", blocks
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        blocks = map(str.encode, codecs.iterdecode(blocks, "utf-16", "replace"))
-        head = next(blocks, b"")
-        blocks = chain([head], blocks)
-    _require_text(head)
-    if _SAVED_TRACE.match(head):
-        return "trace", blocks
-    return "json" if _DUMP_JSON.match(head) else "log", blocks
-
-
-def _require_text(head: bytes) -> None:
-    if len(head) < BLOCK and not head.removeprefix(codecs.BOM_UTF8).strip():
-        raise ReadError("it is empty")
+def sniff(
+    stream: IO[bytes], progress: Progress
+) -> tuple[Literal["log", "json", "trace"], Iterator[str]] | bytes:
+    """The kind of text that the stream holds, with that text in blocks. A pickle comes whole."""
+    blocks = _decompressed(_Counted(stream, progress))
+    start = next(blocks, b"")
+    blocks = chain([start], blocks)
+    if _PICKLE.match(start):
+        return b"".join(bounded(blocks))
     for magic, what in _ARCHIVES.items():
-        if head.startswith(magic):
+        if start.startswith(magic):
             raise ReadError(f"it is {what}: unpack it first")
+
+    text, _ = webencodings.iter_decode(blocks, "utf-8")
+    head = next(text, "")
+    text = chain([head], text)
+    if len(start) < BLOCK and not head.strip():
+        raise ReadError("it is empty")
     # NULs alone prove nothing: network file systems leave holes in logs.
-    solid = head.replace(b"\0", b"")
-    if 50 * (len(solid) - len(solid.translate(None, _CONTROL))) >= len(solid):
+    if 50 * len(_CONTROL.findall(head)) >= len(head) - head.count("\0"):
         raise ReadError("it is a binary file, not a log or a Flight Recorder dump")
+    if _SAVED_TRACE.match(head):
+        return "trace", text
+    return "json" if _DUMP_JSON.match(head) else "log", text
 
 
 class _Counted(RawIOBase):
@@ -139,13 +141,12 @@ def _decompressed(counted: _Counted) -> Iterator[bytes]:
         raise ReadError(f"its gzip data is damaged ({error})") from None
 
 
-def whole(blocks: Iterator[bytes]) -> bytes:
-    """All of a dump or a saved trace, which cannot be read piece by piece."""
-    data = bytearray()
+def bounded(blocks: Iterator[AnyStr]) -> Iterator[AnyStr]:
+    """The blocks of a dump or a saved trace, which must fit in memory whole."""
+    size = 0
     for block in blocks:
-        data += block
-        if len(data) > limits.DUMP_BYTES:
+        if (size := size + len(block)) > limits.DUMP_BYTES:
             raise ReadError(
                 f"it is over the limit for a dump or a trace, {limits.DUMP_BYTES >> 20} MB"
             )
-    return bytes(data)
+        yield block

@@ -11,9 +11,9 @@ from ddpkit.trace.records import (
     Site,
     Span,
     Timeout,
-    Trace,
     user_site,
 )
+from ddpkit.trace.trace import Trace
 
 __all__ = [
     "DEFAULT_GROUP",

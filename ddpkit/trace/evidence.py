@@ -8,23 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Literal, TypeVar
 
+from ddpkit.trace import ops
 from ddpkit.trace.records import Site, Timeout
 
 Stack = tuple[Site, ...]  # innermost first
-
-_TORCH_OPS = {
-    "ALLREDUCE": "all_reduce",
-    "ALLGATHER": "all_gather",
-    "_ALLGATHER_BASE": "all_gather_into_tensor",
-    "_REDUCE_SCATTER_BASE": "reduce_scatter_tensor",
-    "ALLTOALL": "all_to_all",
-    "ALLTOALL_BASE": "all_to_all_single",
-}
-
-
-def torch_op(printed: str) -> str:
-    """torch.distributed's name for an op as a log prints it."""
-    return _TORCH_OPS.get(printed, printed.lower())
+SymptomKind = Literal["peer lost", "watchdog stuck", "unfinished reduction", "reached barrier"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,7 +29,7 @@ class Wait(Timeout):
 
     @property
     def torch_op(self) -> str | None:
-        return self.op and torch_op(self.op)
+        return self.op and ops.from_log(self.op).name
 
     @property
     def group_size(self) -> int | None:
@@ -86,7 +74,7 @@ class Symptom:
     """A message that says what happened to a rank, and nothing about the others."""
 
     rank: int | None
-    kind: Literal["peer lost", "watchdog stuck", "unfinished reduction", "reached barrier"]
+    kind: SymptomKind
     printed_rank: int | None = None
 
 

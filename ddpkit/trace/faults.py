@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Literal
 
 from ddpkit.trace.records import DEFAULT_GROUP, Collective
-from ddpkit.words import duration, name_group
+from ddpkit.trace.words import duration, name_group
 
 FaultKind = Literal["delay", "hang", "skip", "exception", "kill"]
 

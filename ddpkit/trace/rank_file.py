@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ddpkit.errors import ReadError
-from ddpkit.trace.codec import Malformed, codec
+from ddpkit.trace import codec
+from ddpkit.trace.codec import Malformed
 from ddpkit.trace.records import RankSnapshot
-from ddpkit.words import consecutive
+from ddpkit.trace.storage import read_text
+from ddpkit.trace.words import consecutive
 
 FORMAT = 1
 KEPT = 32  # finished calls in a file
-NAME = re.compile(r"ddpkit-rank-\d+\.json")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,21 +36,21 @@ def path_in(folder: Path, rank: int, attempt: int) -> Path:
 
 
 def dumps(record: RankFile) -> str:
-    return json.dumps({"ddpkit": "rank", "format": FORMAT, "rank": codec(RankFile).encode(record)})
+    return json.dumps({"ddpkit": "rank", "format": FORMAT, "rank": codec.encode(record)})
 
 
 def read(path: Path, keep: int = KEPT) -> RankFile:
     """Of the finished collectives, only the last `keep` are decoded."""
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_text(path))
         if document["format"] != FORMAT:
             raise ReadError(f"{path}: a newer ddpkit wrote it")
         if keep < KEPT:
             _thin(document["rank"]["rank"], keep)
-        record: RankFile = codec(RankFile).decode(document["rank"])
+        record = codec.decode(document["rank"], RankFile)
     except OSError as error:
         raise ReadError(f"{path}: {error.strerror}") from None
-    except (Malformed, json.JSONDecodeError, UnicodeError, RecursionError, LookupError, TypeError):
+    except (Malformed, json.JSONDecodeError, RecursionError, LookupError, TypeError):
         raise ReadError(f"{path}: it is cut short or damaged") from None
     return record
 

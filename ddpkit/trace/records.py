@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from ddpkit.display import Displayed
-
-if TYPE_CHECKING:
-    from ddpkit.trace.evidence import Evidence
+from ddpkit.trace.issuers import Issuer, parse_issuer
 
 DEFAULT_GROUP = "default"
 # Every rank must call new_group in the same order, so those calls form a queue of their own.
@@ -21,6 +18,9 @@ STARTUP = "startup"
 CallState = Literal["upcoming", "held", "started", "finished", "failed"]
 # "unknown" is for logs and dumps, which do not show what a rank was doing.
 RankState = Literal["idle", "running", "paused", "delayed", "waiting", "failed", "dead", "unknown"]
+# How much a trace holds of one rank. A dump has its calls but not what it did between them, a log
+# has only the call that it timed out in, and of a rank that left neither there is nothing.
+OnRecord = Literal["everything", "calls", "timeout", "nothing"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +71,7 @@ class Collective:
     site: Site | None = None  # the user's innermost line
     callers: tuple[Site, ...] = ()  # the user's lines around it, innermost first
     via: str | None = None  # the library function that the user's line called
-    issuer: str = "user"  # or "DDP constructor", "buffer broadcast", "gradient bucket 0", ...
+    issuer: str = Issuer.USER.value  # or "DDP constructor", "gradient bucket 0", ...
     iteration: int | None = None  # of the DDP model that issued it, from 1
     visit: int | None = None  # how often the cell has made this call from this line
     blocking: bool = False  # known to be waited for at once
@@ -86,8 +86,16 @@ class Collective:
     timeout: float | None = None
 
     @property
+    def issued_by(self) -> Issuer:
+        return parse_issuer(self.issuer)
+
+    @property
     def unfinished(self) -> bool:
         return self.state in ("held", "started")
+
+    @property
+    def timed_out(self) -> bool:
+        return self.timeout is not None and (self.waited or 0) >= 0.99 * self.timeout
 
     @property
     def point_to_point(self) -> bool:
@@ -128,6 +136,7 @@ class RankSnapshot:
 
     rank: int
     state: RankState
+    on_record: OnRecord = "everything"
     pid: int | None = None
     since: float | None = None
     site: Site | None = None
@@ -151,6 +160,16 @@ class RankSnapshot:
     dropped: int = 0  # older finished calls that are no longer kept
     last_seq: Mapping[str, int] = field(default_factory=dict)  # last issued, by group
     spans: tuple[Span, ...] = ()
+
+    @classmethod
+    def unrecorded(cls, rank: int) -> RankSnapshot:
+        """A rank that exists, and of which nothing else is known."""
+        return cls(rank=rank, state="unknown", on_record="nothing")
+
+    @property
+    def has_calls_on_record(self) -> bool:
+        """Whether a call that it lacks is one that it had not issued."""
+        return self.on_record in ("everything", "calls")
 
     @property
     def queue(self) -> list[Collective]:
@@ -186,26 +205,3 @@ class Expiry:
     at: float
     overdue: tuple[Collective, ...]
     ranks: tuple[RankSnapshot, ...]
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Trace(Displayed, view="trace"):
-    """A whole world at one moment, with its recent history."""
-
-    origin: Literal["live", "log", "dump"] = "live"
-    world_size: int | None
-    ranks: tuple[RankSnapshot, ...]  # indexed by rank
-    groups: Mapping[str, tuple[int, ...]]  # members, in the order of their group ranks
-    backend: str | None = None
-    mode: Literal["guard", "observe"] | None = None
-    now: float | None = None
-    since: float | None = None  # the latest run or cancel; what finished before it is past
-    timeout: float | None = None
-    recorded: bool = False  # put together from files that ranks wrote, each at its own moment
-    notes: tuple[str, ...] = ()  # on how it was read
-    timeout_in: float | None = None  # until the oldest unfinished call times out
-    clock_running: bool = False
-    timeouts: tuple[Timeout, ...] = ()
-    expiries: tuple[Expiry, ...] = ()
-    sources: Mapping[str, str] = field(default_factory=dict)  # text by Site.file
-    evidence: Evidence | None = None  # only from logs and dumps

@@ -1,8 +1,11 @@
-"""What a printed stack says: the user's line, the collective, and who issued it."""
+"""What a stack says: the user's line, the collective, and who issued it."""
 
 import re
+from itertools import takewhile
 
+from ddpkit.trace import internals, ops
 from ddpkit.trace.evidence import Stack
+from ddpkit.trace.issuers import Issuer
 from ddpkit.trace.records import Site
 
 _LIBRARY = re.compile(
@@ -11,19 +14,16 @@ _LIBRARY = re.compile(
     | (?:^|/)torch/(?:distributed/|nn/|autograd/|multiprocessing/|utils/|_\w+)""",
     re.VERBOSE,
 )
-_OPS = re.compile(
-    r"""all_gather(?:_into_tensor|_single|_object)? | all_reduce | all_to_all(?:_single)?
-    | (?:monitored_)?barrier | (?:broadcast|scatter)(?:_object_list)? | gather(?:_object)?
-    | reduce(?:_scatter(?:_tensor|_single)?)? | recv | send""",
-    re.VERBOSE,
-)
+# By file and function, where "" is any. The first row that a stack has is its issuer.
 _ISSUERS = {
-    ("nn/modules/_functions.py", "backward"): "SyncBatchNorm backward",
-    ("nn/modules/_functions.py", "forward"): "SyncBatchNorm forward",
-    ("nn/parallel/distributed.py", "_sync_buffers"): "buffer broadcast",
-    ("nn/parallel/distributed.py", "__init__"): "DDP constructor",
+    (internals.JOIN_FILE, ""): Issuer.JOIN,
+    (internals.DDP_FILE, "__init__"): Issuer.DDP_CONSTRUCTOR,
+    (internals.DDP_FILE, internals.BUFFER_SYNC_FRAME): Issuer.BUFFER_BROADCAST,
+    (internals.SYNC_BATCH_NORM_FILE, "backward"): Issuer.SYNC_BATCH_NORM_BACKWARD,
+    (internals.SYNC_BATCH_NORM_FILE, "forward"): Issuer.SYNC_BATCH_NORM_FORWARD,
 }
-_KNOWN = re.compile("|".join([_OPS.pattern, *(name for _, name in _ISSUERS)]), re.VERBOSE)
+_TELLING_NAMES = ops.FUNCTIONS | {function for _, function in _ISSUERS if function}
+_KNOWN = re.compile("|".join(sorted(_TELLING_NAMES, key=len, reverse=True)))
 
 
 def frame_at(file: str, line: int, function: str) -> Site:
@@ -39,20 +39,18 @@ def known_function(text: str, start: int) -> str:
 def op_of(stack: Stack) -> str | None:
     """The torch.distributed function that the stack is in."""
     for site in stack:
-        if site.file.endswith("distributed_c10d.py") and _OPS.fullmatch(site.function):
+        if site.file.endswith(internals.C10D_FILE) and site.function in ops.FUNCTIONS:
             return site.function
     return None
 
 
-def issuer_of(stack: Stack) -> str | None:
-    """The part of torch that made the call, when the user did not."""
-    for site in stack:
-        if not site.library:
-            break
-        for (file, function), issuer in _ISSUERS.items():
-            if site.function == function and _slashed(site.file).endswith(file):
-                return issuer
-    return None
+def issuer_of(stack: Stack) -> Issuer:
+    """The part of torch that made the call, as far as the frames under the user's line show."""
+    below = list(takewhile(lambda site: site.library, stack))
+    for (file, function), issuer in _ISSUERS.items():
+        if any(function in ("", s.function) and _slashed(s.file).endswith(file) for s in below):
+            return issuer
+    return Issuer.USER
 
 
 def in_backward(stack: Stack) -> bool:

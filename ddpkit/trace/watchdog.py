@@ -1,21 +1,8 @@
 """A call, as NCCL's watchdog would describe it."""
 
-from ddpkit.trace.records import Collective, Timeout, Trace
-
-_OP_TYPES = {
-    "all_reduce": "ALLREDUCE",
-    "barrier": "ALLREDUCE",
-    "monitored_barrier": "ALLREDUCE",
-    "all_reduce_coalesced": "ALLREDUCE_COALESCED",
-    "all_gather": "ALLGATHER",
-    "all_gather_coalesced": "COALESCED",
-    "all_gather_into_tensor": "_ALLGATHER_BASE",
-    "all_gather_into_tensor_coalesced": "COALESCED",
-    "reduce_scatter_tensor": "_REDUCE_SCATTER_BASE",
-    "reduce_scatter_tensor_coalesced": "COALESCED",
-    "all_to_all": "ALLTOALL",
-    "all_to_all_single": "ALLTOALL_BASE",
-}
+from ddpkit.trace import ops
+from ddpkit.trace.records import Collective, Timeout
+from ddpkit.trace.trace import Trace
 
 
 def as_timeout(trace: Trace, call: Collective) -> Timeout:
@@ -28,7 +15,7 @@ def as_timeout(trace: Trace, call: Collective) -> Timeout:
         printed_rank=trace.groups[call.group].index(call.rank),
         group=call.group,
         seq=call.seq or call.turn,
-        op=_OP_TYPES.get(call.op, call.op.upper()),
+        op=ops.named("barrier" if barrier else call.op).op_type or call.op.upper(),
         timeout_ms=None if call.timeout is None else round(call.timeout * 1000),
         numel_in=1 if barrier else call.numel_in,
         numel_out=1 if barrier else call.numel_out,

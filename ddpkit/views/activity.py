@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ddpkit.diagnosis.waits import Waits
+from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.errors import StateError
 from ddpkit.trace import Collective, RankSnapshot, Trace
 from ddpkit.views.signs import short_name
@@ -61,7 +61,7 @@ class Activity:
             raise StateError(f"A {trace.origin} does not say how the ranks spent their time.")
         self.trace = trace
         self.waits = Waits(trace)
-        self._ends = [_last_seen(rank) for rank in trace.ranks]
+        self._ends = [trace.now if trace.recorded else _last_seen(rank) for rank in trace.ranks]
         kept_from = max(map(_complete_since, trace.ranks), default=0)
         began = _start_of_latest_cell(trace)
         self.start = max(began if start is None else start, kept_from)
@@ -89,12 +89,13 @@ class Activity:
     def holdups(self) -> list[Holdup]:
         """A wait is put down to the ranks that are still absent, or else to the last to arrive."""
         waits: dict[tuple[int, ...], list[_Wait]] = defaultdict(list)
+        need, on_one_clock = self.waits.need, self.trace.origin == "live"
         for calls in self.meetings():
             last = max(calls, key=lambda call: call.issued_at or 0)
             for start, end, call in filter(None, map(self._wait, calls)):
-                if call.unfinished and (absent := self.waits.need(call).absent):
+                if call.unfinished and (absent := need(call).absent - self.waits.unrecorded):
                     waits[tuple(sorted(absent))].append(_Wait(start, end, call))
-                elif start < (last.issued_at or 0) <= end:
+                elif on_one_clock and start < (last.issued_at or 0) <= end:
                     waits[last.rank,].append(_Wait(start, last.issued_at or 0, call))
         holdups = [_holdup(late, each) for late, each in waits.items()]
         return sorted(holdups, key=lambda holdup: -holdup.seconds)

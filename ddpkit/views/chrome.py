@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ddpkit.diagnosis.sides import describe
+from ddpkit.diagnosis.queues.sides import describe
 from ddpkit.trace import Collective, Trace
 from ddpkit.views.activity import Activity, union
 from ddpkit.views.signs import arguments

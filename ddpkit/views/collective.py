@@ -2,13 +2,13 @@
 
 from markupsafe import Markup
 
-from ddpkit.diagnosis.pairing import Position, position
-from ddpkit.diagnosis.sides import describe, place
+from ddpkit.diagnosis.queues.pairing import Position, position
+from ddpkit.diagnosis.queues.sides import describe, place
 from ddpkit.trace import Collective, Trace
+from ddpkit.trace.words import name_ranks
 from ddpkit.views import signs
 from ddpkit.views.columns import MOST_UNFOLDED
 from ddpkit.views.markup import Line, Table, note, tag
-from ddpkit.words import name_ranks
 
 
 def across_ranks(trace: Trace, where: Position) -> Markup:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ddpkit.diagnosis import Finding
-from ddpkit.diagnosis.pairing import Pairing, Position, position
+from ddpkit.diagnosis.queues.pairing import Pairing, Position, position
 from ddpkit.trace import Collective, Trace
+from ddpkit.trace.words import name_group
 from ddpkit.views import signs
 from ddpkit.views.markup import Styled
-from ddpkit.words import name_group
 
 _MOST_SEQS = 5
 _MOST_TRANSFERS = 4
@@ -139,8 +139,7 @@ def queues_of(trace: Trace) -> list[Queue]:
         for call in (*rank.collectives, *filter(None, [rank.upcoming])):
             calls[call.group, call.point_to_point].append(call)
     mismatches: dict[tuple[str, bool], list[list[Collective]]] = defaultdict(list)
-    # A log or a dump holds too little of each call to say here that two differ.
-    if trace.origin == "live":
+    if trace.origin != "log":  # which holds too little of each call to say here that two differ
         for rivals in Pairing(trace.ranks, trace.groups, trace.since).mismatches:
             mismatches[rivals[0].group, rivals[0].point_to_point].append(rivals)
     return [Queue(trace, *key, calls[key], mismatches[key]) for key in calls]

@@ -1,18 +1,13 @@
 """A value across ranks. What differs comes first."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
+from ddpkit.diagnosis.comparison import Comparison, Part
+from ddpkit.trace.words import count, name_ranks
 from ddpkit.views.markup import Line, Styled, Table, markup, output, tag
 from ddpkit.views.signs import BLAMED, FAILED, Sign
-from ddpkit.words import count, name_ranks
-
-if TYPE_CHECKING:
-    from ddpkit.control.comparison import Comparison, Part
 
 _MOST_PARTS = 12
 _MOST_SIDES = 8

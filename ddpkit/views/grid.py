@@ -8,10 +8,10 @@ from markupsafe import Markup
 
 from ddpkit.diagnosis import Finding
 from ddpkit.trace import DEFAULT_GROUP, Trace
+from ddpkit.trace.words import count, name_ranks
 from ddpkit.views.columns import MOST_UNFOLDED, Cell, Column, Queue, queues_of
 from ddpkit.views.markup import Line, Table, note, output
 from ddpkit.views.signs import rank_sign
-from ddpkit.words import count, name_ranks
 
 _MOST_BLOCKS = 4
 _MOST_ROWS = 12

@@ -6,12 +6,12 @@ from markupsafe import Markup
 
 from ddpkit.diagnosis import Report
 from ddpkit.trace import RankSnapshot, Trace
+from ddpkit.trace.words import count, duration, name_ranks
 from ddpkit.views import report as report_view
 from ddpkit.views.grid import lay_out
 from ddpkit.views.markup import Styled, tag
 from ddpkit.views.signs import BLAMED, Sign, rank_sign
 from ddpkit.views.status import stand, stand_html
-from ddpkit.words import count, duration, name_ranks
 
 _WARNED = Sign("△", "warning", "waiting")
 _SHOWN_AFTER = 1.0  # seconds in a state

@@ -6,9 +6,9 @@ from markupsafe import Markup
 
 from ddpkit.diagnosis import Report
 from ddpkit.trace import Trace
+from ddpkit.trace.words import ranges
 from ddpkit.views import overview, queues, source, stacks, timeline, watchdog
 from ddpkit.views.markup import lines_html, note, panel, style, tag
-from ddpkit.words import ranges
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">'
@@ -23,7 +23,7 @@ def page(trace: Trace, report: Report, output: Sequence[str]) -> str:
         "Queues": queues.table(queues.Queues.of(trace)).html(),
         "Source": source.marked(trace),
         "Stacks": lines_html(stacks.merged(trace)),
-        "Timeline": timeline.image(trace) if trace.origin == "live" else "",
+        "Timeline": timeline.image(trace) if trace.now is not None else "",
         "Watchdog": watchdog.body(watchdog.watchdog_log(trace)),
         "Output": said(trace, output),
     }

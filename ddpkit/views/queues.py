@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ddpkit.display import Displayed
 from ddpkit.trace import Collective, RankSnapshot, Trace
+from ddpkit.trace.display import Displayed
+from ddpkit.trace.words import name_ranks
 from ddpkit.views import signs
 from ddpkit.views.markup import Line, Styled, Table, output
-from ddpkit.words import name_ranks
 
 _MOST_CALLS = 12  # shown of one queue
 
@@ -47,7 +47,7 @@ def table(queues: Queues) -> Table:
 def _rows(rank: RankSnapshot) -> Iterator[Line]:
     state, queue = signs.rank_sign(rank).on(), rank.queue
     if not queue:
-        empty = signs.NO_RECORD.word if rank.state == "unknown" else "nothing queued"
+        empty = signs.NO_RECORD.word if not rank.has_calls_on_record else "nothing queued"
         where = str(rank.site) if rank.site and rank.state != "idle" else ""
         yield (state, Styled(empty, "dim"), "", "", "", where)
     for index, call in enumerate(queue[:_MOST_CALLS]):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from html import escape
 
 from ddpkit.diagnosis.report import Finding, Mark, Report
-from ddpkit.words import name_ranks
+from ddpkit.trace.words import name_ranks
 
 _WIDTH = 100
 _MOST_MARKS = 8

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from ddpkit.trace import GROUP_CREATION, STARTUP, Collective, RankSnapshot, Trace
+from ddpkit.trace.issuers import Issuer
+from ddpkit.trace.words import duration, ranges
 from ddpkit.views.markup import Styled
-from ddpkit.words import duration, ranges
 
 
 class Sign(NamedTuple):
@@ -42,10 +43,10 @@ _RANKS = {
     "dead": Sign("†", "dead", "failed"),
     "unknown": Sign("?", "unknown", "idle"),
 }
-_ISSUERS = {
-    "buffer broadcast": "buffers",
-    "DDP constructor": "DDP init",
-    "bucket rebuild": "rebuild",
+_SHORT_ISSUERS = {
+    Issuer.BUFFER_BROADCAST: "buffers",
+    Issuer.DDP_CONSTRUCTOR: "DDP init",
+    Issuer.BUCKET_REBUILD: "rebuild",
 }
 
 
@@ -55,15 +56,14 @@ def call_sign(call: Collective) -> Sign:
 
 def gap_sign(trace: Trace, rank: int, peers: Collective) -> Sign:
     """What can be said of a rank's side of its `peers` call, when the trace does not hold it."""
-    if peers.seq is None:
-        return NO_RECORD if trace.origin != "live" or peers.state == "finished" else NOT_ISSUED
     snapshot = trace.ranks[rank]
-    issued = snapshot.last_seq.get(peers.group, 0) >= peers.seq
-    if trace.origin == "live":  # which keeps every unfinished call
-        return FINISHED if issued else NOT_ISSUED
-    dumped = trace.evidence and rank in trace.evidence.dumped
-    counted = peers.group in snapshot.last_seq or not snapshot.dropped
-    return NOT_ISSUED if dumped and counted and not issued else NO_RECORD
+    whole = snapshot.on_record == "everything"  # which includes every unfinished call
+    if peers.seq is None:
+        return NOT_ISSUED if whole and peers.state != "finished" else NO_RECORD
+    if snapshot.last_seq.get(peers.group, 0) >= peers.seq:
+        return FINISHED if whole else NO_RECORD
+    counted = whole or peers.group in snapshot.last_seq or not snapshot.dropped
+    return NOT_ISSUED if snapshot.has_calls_on_record and counted else NO_RECORD
 
 
 def rank_sign(rank: RankSnapshot) -> Sign:
@@ -83,9 +83,10 @@ def short_name(call: Collective, relative: bool = False) -> str:
         if relative and call.peer is not None:
             peer = f"rank{call.peer - call.rank:+}"
         return f"send to {peer}" if call.op == "send" else f"recv from {peer}"
-    if call.issuer == "user":
+    if call.issued_by is Issuer.USER:
         return call.op
-    return f"{call.op} ({_ISSUERS.get(call.issuer, call.issuer.removeprefix('gradient '))})"
+    issuer = _SHORT_ISSUERS.get(call.issued_by, call.issuer.removeprefix("gradient "))
+    return f"{call.op} ({issuer})"
 
 
 def arguments(call: Collective) -> str:

@@ -9,10 +9,10 @@ from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
 from ddpkit.trace import Site, Trace
+from ddpkit.trace.words import name_ranks
 from ddpkit.views.markup import Line, Styled, markup, note, tag
 from ddpkit.views.signs import Sign, rank_sign
 from ddpkit.views.status import doing
-from ddpkit.words import name_ranks
 
 _CONTEXT = 5  # lines around a marked one
 _MOST_MARKS = 6  # on one line

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 
-from ddpkit.display import Displayed
 from ddpkit.trace import RankSnapshot, Site, Trace, user_site
+from ddpkit.trace.display import Displayed
+from ddpkit.trace.words import count, name_ranks
 from ddpkit.views.markup import Line, Styled, lines_html, lines_text, output
 from ddpkit.views.signs import rank_sign
 from ddpkit.views.source import code_at
 from ddpkit.views.status import doing
-from ddpkit.words import count, name_ranks
 
 _MOST_LIBRARY_FRAMES = 4
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/")

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from markupsafe import Markup
 
-from ddpkit.diagnosis.sides import describe, place
-from ddpkit.diagnosis.waits import Waits
+from ddpkit.diagnosis.queues.sides import describe, place
+from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.trace import Collective, RankSnapshot, Trace
+from ddpkit.trace.words import duration, name_ranks
 from ddpkit.views.markup import markup, tag
 from ddpkit.views.signs import rank_sign, state_word
-from ddpkit.words import duration, name_ranks
 
 
 def stand(trace: Trace, ranks: Iterable[int] | None = None) -> list[str]:
@@ -52,9 +52,8 @@ def _call(call: Collective) -> str:
 
 def _words(waits: Waits, rank: RankSnapshot) -> str:
     words = doing(rank)
-    # Only a live trace knows every rank, and so who is absent.
-    is_waiting = rank.state == "waiting" and waits.trace.origin == "live"
-    if is_waiting and (absent := waits.need(waits.call_of(rank.rank)).absent):
+    is_waiting = rank.state == "waiting" and rank.has_calls_on_record
+    if is_waiting and (absent := waits.need(waits.call_of(rank.rank)).absent - waits.unrecorded):
         words += f", for {name_ranks(absent)},"
     if rank.site and rank.state != "idle":
         words += f" at {rank.site}"

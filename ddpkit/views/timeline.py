@@ -15,12 +15,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from ddpkit.diagnosis.sides import place
+from ddpkit.diagnosis.queues.sides import place
 from ddpkit.trace import DEFAULT_GROUP, Collective, Trace
+from ddpkit.trace.words import name_ranks
 from ddpkit.views.activity import Activity, Holdup, Kind, covered, union
 from ddpkit.views.markup import Table
 from ddpkit.views.signs import SET_UP, elapsed, short_name
-from ddpkit.words import name_ranks
 
 # Later kinds are drawn over earlier ones. Hatching tells them apart without colour.
 _PAINTS: dict[Kind, tuple[str, str]] = {
@@ -74,7 +74,8 @@ def draw(trace: Trace) -> Timeline:
     _fold_quiet_stretches(axes, activity)
     _join_meetings(axes, activity)
     _mark_events(axes, activity)
-    _draw_holdups(beside, holdups, room=_MOST_HOLDUPS * max(1, (height - 1.1) / 2))
+    room = _MOST_HOLDUPS * max(1, (height - 1.1) / 2)
+    _draw_holdups(beside, holdups, room, live=trace.origin == "live")
     return figure
 
 
@@ -227,12 +228,13 @@ def _label(axes: Axes, words: str, at: float, colour: str, align: str) -> None:
     axes.text(at, 0.985, words, transform=above, ha=align, color=colour, **_SMALL_PRINT)
 
 
-def _draw_holdups(axes: Axes, holdups: list[Holdup], room: float) -> None:
+def _draw_holdups(axes: Axes, holdups: list[Holdup], room: float, live: bool) -> None:
     axes.set_title("Who kept whom waiting", loc="left", fontsize=10, color=_INK)
     axes.set_axis_off()
     axes.set(xlim=(0, 1), ylim=(room, 0))
     if not holdups:
-        axes.text(0, 0.1, "No rank waited for another.", color=_FAINT, **_SMALL_PRINT)
+        words = "No rank waited for another." if live else "No such wait is on record."
+        axes.text(0, 0.1, words, color=_FAINT, **_SMALL_PRINT)
     for row, holdup in enumerate(holdups):
         share = holdup.seconds / (holdups[0].seconds or 1)
         axes.barh(row + 0.8, share, height=0.12, color=_PAINTS["waiting"][0])

@@ -4,14 +4,11 @@ from collections.abc import Iterator
 
 from markupsafe import Markup
 
-from ddpkit.diagnosis.waits import Waits
-from ddpkit.display import Displayed
-from ddpkit.trace import DEFAULT_GROUP, Collective, Timeout, Trace
+from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.trace import DEFAULT_GROUP, Collective, Timeout, Trace, ops
+from ddpkit.trace.display import Displayed
 from ddpkit.trace.watchdog import as_timeout
 from ddpkit.views.markup import output, tag
-
-# NCCL's watchdog sees none of these: two wait on the store, and the last exists only on gloo.
-_UNWATCHED = ("init_process_group", "new_group", "monitored_barrier")
 
 
 class WatchdogLog(Displayed, str, view="watchdog"):
@@ -19,7 +16,7 @@ class WatchdogLog(Displayed, str, view="watchdog"):
 
 
 def watchdog_log(trace: Trace) -> WatchdogLog:
-    remarks, timeouts = _simulate(trace) if trace.origin == "live" else _rebuild(trace)
+    remarks, timeouts = _rebuild(trace) if trace.evidence else _simulate(trace)
     lines = [line for timeout in timeouts for line in _lines(trace, timeout)]
     return WatchdogLog("\n".join([*(f"# {remark}" for remark in remarks), *lines]))
 
@@ -51,7 +48,7 @@ def _simulate(trace: Trace) -> tuple[list[str], list[Timeout]]:
         timeout
         for expiry in trace.expiries[:1]  # a real job ends at its first
         for call in expiry.overdue
-        if call.op not in _UNWATCHED
+        if ops.named(call.op).op_type
         for timeout in trace.timeouts
         if (timeout.rank, timeout.group, timeout.seq)
         == (call.rank, call.group, call.seq or call.turn)
@@ -72,7 +69,7 @@ def _simulate(trace: Trace) -> tuple[list[str], list[Timeout]]:
 def _first_to_expire(waits: Waits) -> Iterator[Collective]:
     """One call a rank, as its first timeout ends the process."""
     for rank in waits.ranks:
-        stuck = [c for c in rank.queue if c.op not in _UNWATCHED and not waits.need(c).met]
+        stuck = [c for c in rank.queue if ops.named(c.op).op_type and not waits.need(c).met]
         if stuck and rank.state not in ("dead", "failed"):
             yield min(stuck, key=lambda call: (call.timeout or 0) - (call.waited or 0))
 

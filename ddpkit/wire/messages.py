@@ -37,6 +37,8 @@ class ProcessEvent:
 
 # To a rank.
 
+CancelPhase = Literal["freeze", "unwind", "realign", "thaw"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Notebook:
@@ -65,21 +67,23 @@ class Run:
     function: bytes | None = None
     paused: bool = False
     script: Script | None = None
-    survey: bool = False  # count the lines that it runs
+    count_lines: bool = False
 
 
 @dataclass(frozen=True)
-class Pace:
+class Advance:
     """How far the rank may go. `place` belongs to "run to"."""
 
-    how: Literal["resume", "pause", "step", "step line", "run to", "scout"]
+    how: Literal["resume", "pause", "step", "step line", "run to", "run to divergence"]
     place: Place | None = None
     if_idle: bool = False  # it holds for the next cell. Otherwise it ends with the running one
 
 
 @dataclass(frozen=True)
 class Wake:
-    nap: int
+    """End a delay or a `ddpkit.sleep`, whose time on the delay clock is over."""
+
+    sleep_id: int
 
 
 @dataclass(frozen=True)
@@ -99,10 +103,10 @@ class Locate:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Answered with a pickle of the value, or of `reducer(value)`."""
+    """Answered with a pickle of the value, or of its summary."""
 
     expression: str
-    reducer: bytes | None = None
+    summary: Literal["parts", "variables"] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,9 +117,9 @@ class Assign:
 
 @dataclass(frozen=True)
 class Cancel:
-    """Every rank must finish one phase before any rank starts the next."""
+    """One phase of a cancel. Every rank must finish it before any rank starts the next."""
 
-    phase: Literal["freeze", "unwind", "realign", "thaw"]
+    phase: CancelPhase
 
 
 Question = Locate | Evaluate | Assign | Cancel
@@ -127,11 +131,19 @@ class Ask:
     question: Question
 
 
-Command = Notebook | Run | Pace | Wake | Plant | Remove | Ask
+Command = Notebook | Run | Advance | Wake | Plant | Remove | Ask
 # The commands that can set a rank moving. Both sides count them.
-MOVES = (Pace, Wake, Remove)
+MOVES = (Advance, Wake, Remove)
 
 # From a rank.
+
+
+@dataclass(frozen=True)
+class Bug:
+    """ddpkit's own code has raised, in a rank or in the fork server."""
+
+    where: str
+    traceback: str
 
 
 @dataclass(frozen=True)
@@ -167,36 +179,36 @@ Line = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Survey:
+class LineCounts:
     """How often each of the user's lines followed each other, in the order of first occurrence."""
 
     steps: dict[tuple[Line | None, Line], int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Spent:
+class SpanEnded:
     span: Span
 
 
 @dataclass(frozen=True)
-class Fired:
+class FaultFired:
     fault: Fault
     span: Span
     stack: tuple[Site, ...]
 
 
 @dataclass(frozen=True)
-class Nudge:
+class Stopped:
     """The rank has stopped by itself; its journal says where."""
 
 
 @dataclass(frozen=True)
-class Standing:
+class StopPoint:
     """The journal's note on a rank that is paused, delayed or in `ddpkit.sleep`."""
 
     stack: tuple[Site, ...]
     upcoming: Collective | None
     groups: dict[str, tuple[int, ...]]  # that of `upcoming`, which no call may have used yet
-    nap: int = 0
-    nap_began: float = 0
-    nap_seconds: float = 0
+    sleep_id: int = 0
+    sleep_began: float = 0
+    sleep_seconds: float = 0

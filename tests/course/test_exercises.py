@@ -202,7 +202,7 @@ def test_ways_to_end_the_job(handler, passes, words):
 
 
 def test_an_endless_loop_is_stopped(monkeypatch):
-    monkeypatch.setattr("ddpkit.lessons.running.PATIENCE", 0.5)
+    monkeypatch.setattr("ddpkit.lessons.running.LONGEST_RUN", 0.5)
     learner = start("synced-logging")
     with learner.world:
         feedback = learner.attempt("def train():\n    while True: pass")

@@ -1,0 +1,1 @@
+"""What users call. It checks their arguments, and leaves the work to the layers below."""

@@ -1,0 +1,88 @@
+"""The views that a live world and a loaded trace have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from ddpkit.diagnosis import Report, diagnose
+from ddpkit.jupyter.source import DashboardSource, DashboardState
+from ddpkit.trace import Trace, storage
+from ddpkit.views.chrome import chrome_trace
+from ddpkit.views.queues import Queues
+from ddpkit.views.stacks import Stacks
+from ddpkit.views.watchdog import WatchdogLog, watchdog_log
+
+# matplotlib and ipywidgets are slow to import, so each waits for the view that needs it.
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from ddpkit.jupyter.dashboard import Dashboard
+
+
+class Inspector(ABC):
+    """Every view of a trace, for whatever can give a snapshot."""
+
+    _dashboard: Dashboard | None = None
+
+    @abstractmethod
+    def snapshot(self) -> Trace:
+        """Where every rank stands, and what it has issued."""
+
+    def queues(self) -> Queues:
+        """Each rank's unfinished collectives, oldest first: `queues()[0]` is rank 0's list."""
+        return Queues.of(self.snapshot())
+
+    def stacks(self) -> Stacks:
+        """All ranks' Python stacks, merged where they agree."""
+        return Stacks(self._snapshot_with_stacks())
+
+    def diagnose(self) -> Report:
+        """The verdict: what the queues prove, and on which rank and line."""
+        return diagnose(self.snapshot())
+
+    def timeline(self) -> Figure:
+        """How each rank spent the latest cell, and who kept whom waiting."""
+        from ddpkit.views.timeline import draw
+
+        return draw(self.snapshot())
+
+    def watchdog_log(self) -> WatchdogLog:
+        """What NCCL's watchdog would print for this hang, as text that is marked as simulated."""
+        return watchdog_log(self.snapshot())
+
+    def dashboard(self) -> Dashboard:
+        """The verdict, the controls, the grid and the tabs. It follows a live world by itself."""
+        from ddpkit.jupyter.dashboard import Dashboard
+
+        source = self._dashboard_source()
+        if self._dashboard is None:
+            self._dashboard = Dashboard(source or DashboardState(self.snapshot(), self.diagnose()))
+        return self._dashboard
+
+    def save(self, path: storage.FilePath) -> None:
+        """Write a trace for `ddpkit.load`, or to a path that ends in .html a report to read."""
+        trace = self._snapshot_with_stacks()
+        if storage.as_path(path).suffix.lower() in (".html", ".htm"):
+            from ddpkit.views.page import page
+
+            source = self._dashboard_source()
+            storage.write_atomically(
+                path, page(trace, diagnose(trace), source.output() if source else [])
+            )
+        else:
+            from ddpkit.trace import file  # its codec is slow to import
+
+            file.write(trace, path)
+
+    def export_chrome_trace(self, path: storage.FilePath) -> None:
+        """Write the timeline in Chrome's trace format, which Perfetto opens."""
+        storage.write_atomically(path, chrome_trace(self.snapshot()))
+
+    def _snapshot_with_stacks(self) -> Trace:
+        """Like `snapshot`, with a fresh stack for waiting ranks too, which takes a round trip."""
+        return self.snapshot()
+
+    def _dashboard_source(self) -> DashboardSource | None:
+        """What a dashboard can follow. Only a live world has that."""
+        return None

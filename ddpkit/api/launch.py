@@ -1,0 +1,73 @@
+"""`ddpkit.launch`."""
+
+from collections.abc import Sequence
+
+from ddpkit.api.world import World
+from ddpkit.control.schedule import Schedule
+from ddpkit.control.scripts import Path, find_script, script_settings
+from ddpkit.control.settings import Settings
+from ddpkit.jupyter import kernel
+from ddpkit.trace.words import duration
+from ddpkit.wire.messages import Script
+
+
+def launch(
+    script: Path,
+    nproc: int = 4,
+    args: Sequence[object] = (),
+    paused: bool = False,
+    *,
+    module: bool = False,
+    timeout: float | None = None,
+    fast_forward: bool = False,
+    backend: str = "auto",
+    cpu_swap: bool = True,
+    schedule: Schedule | None = None,
+    wait: bool = True,
+) -> World:
+    """Run an unmodified torchrun script on `nproc` ranks, and return its world once it settles.
+
+    `world.restart()` runs the script again, as it then is on disk.
+
+    Args:
+        paused: stop each rank before its first collective.
+        module: `script` names a module, as with `torchrun -m`.
+        timeout: seconds that replace the timeouts which the script gives its groups.
+        fast_forward: skip ahead whenever the ranks only wait, or sit in delays or `ddpkit.sleep`.
+        backend: "gloo", "nccl", or "auto" for NCCL when every rank can have a GPU.
+        cpu_swap: on gloo, give the script gloo for NCCL and the CPU for CUDA.
+        schedule: steps and faults to replay, from `world.schedule()` or `ddpkit.check`.
+    """
+    found = find_script(script, args, module, cpu_swap)
+    world = _LaunchedWorld(script_settings(nproc, backend, timeout, fast_forward), found, paused)
+    try:
+        if schedule is None:
+            world.run(found, paused=paused, wait=wait)
+        else:
+            world.replay(schedule, found)
+    except BaseException as error:
+        # After an Interrupt, a notebook needs the world to see where its ranks stand.
+        if not (isinstance(error, KeyboardInterrupt) and kernel.in_kernel()):
+            world.close()
+            raise
+    return world
+
+
+class _LaunchedWorld(World):
+    def __init__(self, settings: Settings, script: Script, paused: bool) -> None:
+        super().__init__(settings)
+        self._script = script
+        self._starts_paused = paused
+
+    def _summary(self) -> str:
+        summary = super()._summary()
+        if self._settings.overrides_timeouts:
+            return summary
+        return summary.replace(
+            f"timeout {duration(self._settings.timeout)}", "the script's timeouts"
+        )
+
+    def restart(self) -> None:
+        """Run the script again on fresh ranks, as it now is on disk."""
+        super().restart()
+        self.run(self._script, paused=self._starts_paused)

@@ -1,0 +1,208 @@
+"""The moves that a user makes on ranks, steps and faults, which a Schedule records."""
+
+import itertools
+from abc import ABC, abstractmethod
+from typing import Any, get_args
+
+from ddpkit.control import arguments
+from ddpkit.control.arguments import Ranks
+from ddpkit.control.schedule import Move, Schedule
+from ddpkit.control.state import WorldState
+from ddpkit.diagnosis.queues.lookahead import findings_ahead
+from ddpkit.errors import UsageError
+from ddpkit.jupyter.foreground import Foreground
+from ddpkit.trace import DEFAULT_GROUP, Trace
+from ddpkit.trace.faults import Fault, FaultKind
+from ddpkit.trace.words import name_group
+from ddpkit.views.status import stand
+from ddpkit.wire.messages import Advance
+
+
+class Steering(ABC):
+    """The moves of a World. Each gives a snapshot once it has settled, unless `wait` is false."""
+
+    world_size: int
+
+    def __init__(self) -> None:
+        self._moves: list[Move] = []
+        self._planted: dict[Fault, Move] = {}
+        self._fault_ids = itertools.count(1)
+
+    @property
+    @abstractmethod
+    def _state(self) -> WorldState: ...
+
+    def step(self, ranks: Ranks = None, *, wait: bool = True) -> Trace:
+        """Let paused ranks issue one collective, and go on until the next, a wait or the end."""
+        return self._step("step", Advance("step"), ranks, wait)
+
+    def step_line(self, ranks: Ranks = None, *, wait: bool = True) -> Trace:
+        """Let paused ranks go on to the next line of the user's code."""
+        return self._step("step_line", Advance("step line"), ranks, wait)
+
+    def pause(self, ranks: Ranks = None, *, wait: bool = True) -> Trace:
+        """Hold ranks before their next collective, or where they are if none comes soon."""
+        return self._move("pause", Advance("pause"), ranks, wait)
+
+    def resume(self, ranks: Ranks = None, *, wait: bool = True) -> Trace:
+        """Let ranks run freely. After a timeout, this also starts the clock again."""
+        return self._move("resume", Advance("resume"), ranks, wait)
+
+    def run_to(
+        self,
+        ranks: Ranks = None,
+        *,
+        seq: int | None = None,
+        group: str | None = None,
+        op: str | None = None,
+        line: int | str | None = None,
+        wait: bool = True,
+    ) -> Trace:
+        """Let ranks run, and pause each just before a seq, an op or a line."""
+        advance = Advance("run to", arguments.place(seq, group, op, line))
+        return self._move("run_to", advance, ranks, wait, seq=seq, group=group, op=op, line=line)
+
+    def run_to_divergence(self) -> Trace:
+        """Resume, and pause just before the first call on which the ranks disagree."""
+        state, everyone = self._state, list(range(self.world_size))
+        foreground = Foreground(state)
+        self._moves.append(Move("run_to_divergence", {}))
+        trace = state.trace(brief=True)
+        while not (any(rank.upcoming for rank in trace.ranks) and findings_ahead(trace)):
+            state.advance(everyone, Advance("run to divergence"))
+            foreground.settle()
+            trace = state.trace(brief=True)
+            if state.has_findings or all(r.state != "paused" for r in trace.ranks):
+                break
+        busy = [rank.rank for rank in trace.ranks if rank.state in ("paused", "waiting")]
+        state.advance(busy, Advance("pause"))
+        return foreground.conclude()
+
+    def delay(
+        self,
+        rank: int,
+        seconds: float,
+        before: int | None = None,
+        *,
+        group: str | None = None,
+        op: str | None = None,
+        line: int | str | None = None,
+        every: bool = False,
+        seed: int | None = None,
+    ) -> Fault:
+        """Make a rank late, by default for its next collective.
+
+        `before` is a seq, of the default group unless `group` is given. `line` is a number or
+        "FILE:LINE". With `every`, the delay recurs; with `seed`, it is jitter of up to `seconds`.
+        """
+        return self.inject(
+            "delay",
+            rank,
+            before,
+            group=group,
+            op=op,
+            line=line,
+            every=every,
+            seconds=seconds,
+            seed=seed,
+        )
+
+    def inject(
+        self,
+        kind: FaultKind,
+        rank: int,
+        before: int | None = None,
+        *,
+        group: str | None = None,
+        op: str | None = None,
+        line: int | str | None = None,
+        every: bool = False,
+        seconds: float = 0,
+        seed: int | None = None,
+    ) -> Fault:
+        """Plant a "hang", "skip", "exception", "kill" or "delay", at a place as in `delay`."""
+        state = self._state
+        if kind not in get_args(FaultKind):
+            raise UsageError(f"A fault is one of {', '.join(get_args(FaultKind))}, not {kind!r}.")
+        fault = Fault(
+            id=next(self._fault_ids),
+            kind=kind,
+            rank=arguments.one_rank(rank, self.world_size),
+            place=arguments.place(before, group, op, line),
+            seconds=arguments.seconds(seconds, "A delay"),
+            every=bool(every),
+            seed=seed,
+        )
+        queue = group or DEFAULT_GROUP
+        passed = state.trace(brief=True).ranks[fault.rank].last_seq.get(queue, 0)
+        if before is not None and before <= passed:
+            raise UsageError(
+                f"Rank {rank} has already issued seq {before} of the {name_group(queue)}: seq goes "
+                f"on counting from cell to cell. Its next is before={passed + 1}."
+            )
+        given: dict[str, Any] = {
+            "kind": kind,
+            "rank": fault.rank,
+            "before": fault.place.seq,
+            "group": group,
+            "op": op,
+            "line": line,
+            "every": fault.every,
+            "seconds": fault.seconds,
+            "seed": seed,
+        }
+        self._planted[fault] = Move("inject", given)
+        self._moves.append(self._planted[fault])
+        state.plant(fault)
+        return fault
+
+    @property
+    def faults(self) -> list[Fault]:
+        """The faults that are still to fire, and the hangs that hold a rank."""
+        return list(self._state.faults)
+
+    def remove(self, fault: Fault) -> None:
+        """Take a fault away. A rank that it is holding goes on."""
+        if fault not in self.faults:
+            raise UsageError(f"{fault!r} is not among world.faults. It may have fired already.")
+        injections = [move for move in self._moves if move.method == "inject"]
+        index = next(i for i, move in enumerate(injections) if move is self._planted[fault])
+        self._moves.append(Move("remove", {"injection": index}))
+        self._state.remove(fault)
+
+    def schedule(self) -> Schedule:
+        """The steps and faults of the latest run, as a value that `replay` takes."""
+        self._state.require_open()
+        return Schedule(tuple(self._moves))
+
+    def _begin_schedule(self, ranks: list[int], paused: bool) -> None:
+        self._planted = {fault: self._planted[fault] for fault in self.faults}
+        self._moves = [*self._planted.values(), Move("run", {"ranks": ranks, "paused": paused})]
+
+    def _step(self, method: str, advance: Advance, ranks: Ranks, wait: bool) -> Trace:
+        state = self._state
+        chosen = arguments.some_ranks(ranks, self.world_size)
+        trace = state.trace(brief=True)
+        movable = [r for r in chosen if trace.ranks[r].state in ("paused", "running", "delayed")]
+        if state.expired:
+            movable = [rank for rank in movable if trace.ranks[rank].wakes_in is None]
+        if (
+            wait
+            and (still := sorted(set(chosen) - set(movable)))
+            and (ranks is not None or not movable)
+        ):
+            print("Nothing to step.", *stand(trace, still), sep="\n  ")
+            if state.expired:
+                print("The timeout has stopped the clock; world.resume() starts it again.")
+        return self._move(method, advance, movable, wait) if movable else state.trace()
+
+    def _move(self, method: str, advance: Advance, ranks: Ranks, wait: bool, **given: Any) -> Trace:
+        state = self._state
+        chosen = arguments.some_ranks(ranks, self.world_size)
+        self._moves.append(Move(method, {"ranks": chosen, **given}))
+        state.advance(chosen, advance)
+        if not wait:
+            return state.trace()
+        foreground = Foreground(state)
+        foreground.settle()
+        return foreground.conclude()

@@ -1,0 +1,245 @@
+"""`spawn`, and the world that it returns."""
+
+import pickle
+import weakref
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from ddpkit.api.inspector import Inspector
+from ddpkit.api.steering import Steering
+from ddpkit.control import arguments
+from ddpkit.control.arguments import Ranks
+from ddpkit.control.code import Code, Magic, as_cell
+from ddpkit.control.comparison import compare
+from ddpkit.control.schedule import Schedule
+from ddpkit.control.settings import Settings, choose
+from ddpkit.control.state import WorldState
+from ddpkit.diagnosis import Report
+from ddpkit.diagnosis.comparison import Comparison
+from ddpkit.errors import RankError, StateError, UsageError
+from ddpkit.jupyter import kernel
+from ddpkit.jupyter.foreground import Foreground
+from ddpkit.jupyter.registry import Registry
+from ddpkit.jupyter.source import DashboardSource
+from ddpkit.trace import Trace
+from ddpkit.trace.words import count, duration, name_ranks
+from ddpkit.wire import messages as m
+
+_TRANSFER_TIMEOUT = 120.0
+
+OPEN_WORLDS: Registry["World"] = Registry()
+
+
+def spawn(
+    world_size: int,
+    backend: str = "auto",
+    timeout: float = 600,
+    fast_forward: bool = False,
+    mode: str = "auto",
+    *,
+    hide_verdict: bool = False,
+) -> "World":
+    """Start `world_size` rank processes, each with a torch.distributed default group.
+
+    Args:
+        backend: "gloo", "nccl", or "auto" for NCCL when every rank can have a GPU.
+        timeout: seconds that a collective may wait, on ddpkit's own clock.
+        fast_forward: skip ahead whenever the ranks only wait, or sit in delays or `ddpkit.sleep`.
+        mode: "guard" holds each call until its peers match, so that `cancel` always works (gloo).
+            "observe" passes calls straight on. "auto" is guard on gloo and observe on NCCL.
+        hide_verdict: show a verdict only when it is asked for, as an exercise needs.
+    """
+    settings = choose(world_size, backend, mode, timeout, fast_forward)
+    return World(replace(settings, hide_verdict=hide_verdict))
+
+
+class World(Steering, Inspector):
+    """Real rank processes that run cells, and can be stepped, delayed and diagnosed."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        for earlier in OPEN_WORLDS.left_by_this_cell():
+            earlier.close()
+        self._settings = settings
+        self.world_size = settings.world_size
+        self.backend = settings.backend
+        self.mode = settings.mode
+        self._closed = False
+        self._start()
+        OPEN_WORLDS.add(self)
+        print(f"Started {self._summary()}.", flush=True)
+
+    def run(
+        self, code: Code, ranks: Ranks = None, paused: bool = False, wait: bool = True
+    ) -> Trace:
+        """Run source text or a function on idle ranks, in namespaces that last.
+
+        A function may take `rank` and `world_size`. With `paused`, each rank stops before its first
+        collective. A hang or an error is a result to inspect, so neither raises here.
+        """
+        return self._run(code, ranks, paused, wait)
+
+    def wait(self, timeout: float | None = None) -> Trace:
+        """Block until no rank can move by itself or a finding appears, or for `timeout` seconds."""
+        foreground = Foreground(self._state)
+        foreground.settle(None if timeout is None else arguments.seconds(timeout, "timeout"))
+        return foreground.conclude()
+
+    async def settled(self) -> Trace:
+        """The twin of `wait` that leaves the kernel free: `await world.settled()`."""
+        foreground = Foreground(self._state)
+        await foreground.settle_async()
+        return foreground.conclude()
+
+    def snapshot(self) -> Trace:
+        """Where every rank stands, and what it has issued."""
+        return self._state.trace()
+
+    def diagnose(self) -> Report:
+        """The verdict: what the queues prove, and on which rank and line."""
+        return self._state.report(self.snapshot())
+
+    def eval(self, expression: str, rank: int = 0, *, timeout: float = 10) -> Any:
+        """The value of an expression where a rank stands, even while it is paused or waiting."""
+        state = self._state
+        rank = arguments.one_rank(rank, self.world_size)
+        if not isinstance(expression, str):
+            raise UsageError(f'eval takes source text, as in "loss.item()", not {expression!r}.')
+        answers = state.ask([rank], m.Evaluate(expression), arguments.seconds(timeout, "timeout"))
+        _require_success(answers, f"evaluate {expression!r}")
+        try:
+            return pickle.loads(answers[rank].value)
+        except Exception as error:
+            raise RankError(
+                f"The value of {expression!r} cannot be unpickled here ({error}). "
+                f"Ask for repr({expression})."
+            ) from None
+
+    def compare(self, expression: str, ranks: Ranks = None, *, timeout: float = 10) -> Comparison:
+        """An expression on every rank, with the odd one out marked. Tensors are summarised."""
+        chosen = arguments.some_ranks(ranks, self.world_size)
+        return compare(self._state, expression, chosen, arguments.seconds(timeout, "timeout"))
+
+    def push(self, ranks: Ranks = None, /, **values: object) -> None:
+        """Copy values, functions and classes to the ranks' namespaces: `push(Net=Net, lr=0.1)`."""
+        self._assign(arguments.some_ranks(ranks, self.world_size), values, in_frame=False)
+
+    def set(self, name: str, value: object, rank: int = 0) -> None:
+        """Set a variable in the frame where a paused rank stands."""
+        rank = arguments.one_rank(rank, self.world_size)
+        if self.snapshot().ranks[rank].state == "running":
+            raise StateError(f"Rank {rank} is running. Call world.pause({rank}) first.")
+        self._assign([rank], {name: value}, in_frame=True)
+
+    def replay(self, schedule: Schedule, code: Code) -> Trace:
+        """Run `code` with the steps and faults of `schedule`.
+
+        A seq counts from the start of a world, so replay on a fresh or restarted one.
+        """
+        planted = []
+        for move in schedule.moves:
+            if move.method == "run":
+                self.run(code, **move.arguments)
+            elif move.method == "inject":
+                planted.append(self.inject(**move.arguments))
+            elif move.method == "remove":
+                self.remove(planted[move.arguments["injection"]])
+            else:
+                getattr(self, move.method)(**move.arguments)
+        return self.wait()
+
+    def cancel(self) -> None:
+        """Unwind the running code on every rank. The processes, variables and groups stay."""
+        self._state.cancel()
+
+    def restart(self) -> None:
+        """Replace the ranks with fresh processes. Their variables and faults are lost."""
+        self._state.close()
+        self._finalizer.detach()
+        self._moves = []
+        self._start()
+
+    def close(self) -> None:
+        """End the ranks. Closing twice does no harm."""
+        self._closed = True
+        OPEN_WORLDS.remove(self)
+        self._current.close()
+
+    def __enter__(self) -> "World":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<ddpkit.World: {'closed' if self._current.closed else self._summary()}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("a World stays in the process that spawned it")
+
+    @property
+    def _state(self) -> WorldState:
+        self._current.require_open()
+        return self._current
+
+    def _start(self) -> None:
+        self._current = WorldState(self._settings, kernel.plain_cells)
+        self._finalizer = weakref.finalize(self, self._current.hang_up)
+
+    def _snapshot_with_stacks(self) -> Trace:
+        return self._state.trace(all_stacks=True)
+
+    def _dashboard_source(self) -> DashboardSource:
+        self._current.require_open()
+        return DashboardSource(self, World._state_unless_closed)
+
+    def _state_unless_closed(self) -> WorldState | None:
+        return None if self._closed else self._current
+
+    def _run(
+        self,
+        code: Code,
+        ranks: Ranks,
+        paused: bool,
+        wait: bool,
+        magic: Magic | None = None,
+        raise_errors: bool = False,
+    ) -> Trace:
+        state = self._state
+        chosen = arguments.some_ranks(ranks, self.world_size)
+        state.start_cell(chosen, as_cell(code, paused, state.source_files(), magic))
+        self._begin_schedule(chosen, paused)
+        if not wait:
+            return state.trace()
+        foreground = Foreground(state)
+        foreground.settle()
+        return foreground.conclude(raise_errors)
+
+    def _assign(self, ranks: list[int], values: dict[str, object], in_frame: bool) -> None:
+        state = self._state
+        if bad := [name for name in values if not str(name).isidentifier()]:
+            raise UsageError(f"{bad[0]!r} is not the name of a variable.")
+        try:
+            data = arguments.pickled(values, "A value")
+        except UsageError:
+            for name, value in values.items():
+                arguments.pickled(value, name)  # to name the one at fault
+            raise
+        state.share_plain_cells()
+        answers = state.ask(ranks, m.Assign(data, in_frame), _TRANSFER_TIMEOUT)
+        _require_success(answers, f"set {', '.join(values)}")
+
+    def _summary(self) -> str:
+        settings = self._settings
+        why = f" ({settings.why_backend})" if settings.why_backend else ""
+        return (
+            f"{count(self.world_size, 'rank')} on {self.backend}{why}, {self.mode} mode, "
+            f"timeout {duration(settings.timeout)}{', fast-forward' * settings.fast_forward}"
+        )
+
+
+def _require_success(answers: dict[int, m.Answer], deed: str) -> None:
+    if failed := {rank: answer for rank, answer in answers.items() if answer.error}:
+        first = next(iter(failed.values()))
+        kind = StateError if first.silent else RankError
+        raise kind(f"{name_ranks(failed).capitalize()} could not {deed}: {first.error}")

@@ -1,0 +1,29 @@
+"""How a command hands over its report: the text, the JSON and the exit status."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ddpkit.errors import UsageError
+
+if TYPE_CHECKING:
+    from ddpkit.diagnosis import Report
+
+EXIT_STATUS = (
+    "The exit status is 0 for no finding, 1 for a finding or a failed check, and 2 for a wrong "
+    "call, unreadable input or a bug in ddpkit."
+)
+
+
+def deliver(report: Report, json_path: str | None) -> int:
+    """Print the report, write its JSON where `--json` says, and return the exit status."""
+    as_json = json.dumps(report.to_dict(), indent=2) if json_path else ""
+    print(as_json if json_path == "-" else report)
+    if json_path and json_path != "-":
+        try:
+            Path(json_path).write_text(as_json + "\n")
+        except OSError as error:
+            raise UsageError(f"cannot write {json_path}: {error.strerror}") from None
+    return 1 if report.findings else 0

@@ -1,0 +1,331 @@
+"""The one owner of a world's state, and of its lock. Arguments are already checked."""
+
+import itertools
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ddpkit.control import cancel
+from ddpkit.control.changes import Changes
+from ddpkit.control.monitor import Monitor
+from ddpkit.control.output import Line, Output
+from ddpkit.control.rank_set import RankSet
+from ddpkit.control.settings import Settings
+from ddpkit.control.sources import PlainCells, Sources
+from ddpkit.control.transport import fork_server
+from ddpkit.diagnosis.queues import diagnose_queues
+from ddpkit.diagnosis.report import Finding, Report
+from ddpkit.errors import InternalError, RankError, StateError, describe_bug
+from ddpkit.journal import ring
+from ddpkit.journal.clock import Clock
+from ddpkit.trace import Failure, Trace
+from ddpkit.trace.faults import Fault
+from ddpkit.trace.words import duration, name_ranks
+from ddpkit.views.status import stand
+from ddpkit.wire import messages as m
+
+_START_TIMEOUT = 300.0
+_STACK_TIMEOUT = 0.25
+_RESTART = "world.restart() starts fresh ranks."
+
+
+class WorldState:
+    """One life of a world's ranks, from spawn or restart to close.
+
+    Any thread may call any method. Each takes the lock, and the parts that it calls never do.
+    """
+
+    def __init__(self, settings: Settings, plain_cells: PlainCells | None = None) -> None:
+        self.settings = settings
+        self._lock = threading.Condition()
+        self._changes = changes = Changes(self._lock)
+        self._output = Output(settings.world_size)
+        self._sources = Sources(plain_cells)
+        self._cells = itertools.count(1)
+        self._announced: set[str] = set()  # the headlines that the user has been shown
+        self._unwinding = False  # a cancel has begun and not finished
+        self._closed = False
+        self._bug: m.Bug | None = None
+
+        clocks = Clock(), Clock()
+        self._ranks = RankSet(settings, changes, self._output, *clocks, self._note_bug)
+        self._monitor = Monitor(settings, self._ranks, changes, *clocks)
+        self._threads = [
+            threading.Thread(target=self._carry_messages, name="ddpkit-hub", daemon=True),
+            threading.Thread(target=self._watch_ranks, name="ddpkit-monitor", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+        try:
+            self._await_start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def faults(self) -> tuple[Fault, ...]:
+        with self._locked():
+            return self._ranks.faults
+
+    @property
+    def has_findings(self) -> bool:
+        with self._locked():
+            return self._monitor.has_findings
+
+    @property
+    def expired(self) -> bool:
+        """A timeout has stopped the clocks."""
+        with self._locked():
+            return self._monitor.expired
+
+    def version(self) -> object:
+        """A value that changes with everything but the clocks and the line of a running rank."""
+        with self._locked():
+            headers = [handle.history.header for handle in self._ranks]
+            return (self, self._changes.version, headers, self._monitor.provisional)
+
+    def start_cell(self, ranks: list[int], cell: m.Run) -> None:
+        with self._locked():
+            self._refuse_unless_idle(ranks)
+            if cell.source is None:
+                self.share_plain_cells()
+            else:
+                self._sources.add(cell.file, cell.source)
+                self._ranks.send(ranks, m.Notebook(sources={cell.file: cell.source}))
+            self._clear_findings(keep={handle.cell for handle in self._ranks})
+            cell = replace(cell, cell=next(self._cells))
+            for rank in ranks:
+                self._ranks[rank].begin(cell.cell, cell.file)
+            self._ranks.send(ranks, cell)
+
+    def share_plain_cells(self) -> None:
+        """Send the source behind functions from plain cells, for tracebacks and verdicts."""
+        with self._locked():
+            if (cells := self._sources.new_plain_cells()).labels:
+                self._ranks.send(self._ranks.everyone, cells)
+
+    def source_files(self) -> list[str]:
+        with self._locked():
+            return list(self._sources.texts())
+
+    def advance(self, ranks: list[int], advance: m.Advance) -> None:
+        with self._locked():
+            self._monitor.acknowledge()
+            if advance.how in ("resume", "run to", "run to divergence"):
+                self._monitor.restart_clocks()
+            # A pause that is aimed only at idle ranks is for their next cell, until a resume.
+            all_idle = not any(self._ranks[rank].busy for rank in ranks)
+            if_idle = advance.how == "resume" or (advance.how == "pause" and all_idle)
+            self._ranks.send(ranks, replace(advance, if_idle=if_idle))
+
+    def plant(self, fault: Fault) -> None:
+        with self._locked():
+            self._ranks.plant(fault)
+
+    def remove(self, fault: Fault) -> None:
+        with self._locked():
+            self._monitor.acknowledge()
+            self._ranks.remove(fault)
+
+    def cancel(self) -> None:
+        with self._locked():
+            ranks = self._ranks.trace(brief=True).ranks
+            if self._unwinding or any(rank.state != "idle" or rank.queue for rank in ranks):
+                cancel.freeze(self._ranks)
+                self._unwinding = True  # and it stays so if the next line raises
+                self._unwinding = not cancel.unwind(self._ranks)
+            self._ranks.forget_hangs()
+            self._clear_findings(keep=set())
+
+    def ask(self, ranks: list[int], question: m.Question, timeout: float) -> dict[int, m.Answer]:
+        """An answer from each of `ranks`, with the error filled in for one that gave none."""
+        with self._locked():
+            answers = self._ranks.ask(ranks, question, timeout)
+            for rank in set(ranks) - answers.keys():
+                why = self._ranks[rank].unreachable or f"no answer in {duration(timeout)}"
+                answers[rank] = m.Answer(0, error=why, silent=True)
+        return dict(sorted(answers.items()))
+
+    def wait_until_settled(self, timeout: float) -> bool:
+        with self._locked():
+            return self._changes.wait_for(lambda: self._bug or self._monitor.settled, timeout)
+
+    def wait_until_over(self, timeout: float) -> bool:
+        """Wait for a finding or for the end of every cell. A pause does not count."""
+
+        def is_over() -> bool:
+            ended = self._monitor.has_findings or not any(each.busy for each in self._ranks)
+            return self._monitor.settled and ended
+
+        with self._locked():
+            return self._changes.wait_for(lambda: self._bug or is_over(), timeout)
+
+    def trace(self, *, brief: bool = False, all_stacks: bool = False) -> Trace:
+        """The ranks as they stand. A `brief` trace has only what tells who waits for whom.
+
+        A running rank is asked for its stack. With `all_stacks`, so is every other.
+        """
+        with self._locked():
+            for handle in self._ranks:
+                handle.history.catch_up()
+            if all_stacks:
+                self._ranks.locate(self._ranks)
+            else:
+                running = (each for each in self._ranks if each.activity() == ring.RUNNING)
+                self._ranks.locate(running, _STACK_TIMEOUT)
+            self._require_usable()  # the lock was let go meanwhile
+            trace = self._monitor.trace(brief)
+            files = {site.file for rank in trace.ranks for site in rank.stack if not site.library}
+            files.update(rank.site.file for rank in trace.ranks if rank.site)
+            files.update(*(handle.history.files for handle in self._ranks))
+            sources = self._sources.texts(files)
+            return replace(trace, timeout_in=self._monitor.timeout_in(), sources=sources)
+
+    def report(self, trace: Trace) -> Report:
+        with self._locked():
+            provisional = self._monitor.provisional
+        return diagnose_queues(trace, provisional)
+
+    def take_unannounced(self, findings: list[Finding]) -> list[Finding]:
+        """Those of `findings` that the user has not been shown, and now will be."""
+        with self._locked():
+            new = [finding for finding in findings if finding.headline not in self._announced]
+            self._announced.update(finding.headline for finding in new)
+            return new
+
+    def line_counts(self) -> list[m.LineCounts]:
+        with self._locked():
+            return [handle.line_counts for handle in self._ranks]
+
+    def take_output(self, everything: bool) -> tuple[list[Line], int]:
+        """The lines that no one has been shown, and how many were dropped before them."""
+        with self._locked():
+            self._fold_output(everything)
+            return self._output.take()
+
+    def take_failures(self) -> dict[int, Failure]:
+        with self._locked():
+            return self._output.take_failures()
+
+    def recent_output(self) -> list[str]:
+        with self._locked():
+            self._fold_output(everything=self._monitor.settled)
+            return [line.text for line in self._output.recent]
+
+    def hang_up(self) -> None:
+        """Have the ranks killed, without waiting. It takes no lock, so a finalizer may call it."""
+        self._ranks.hub.hang_up()
+
+    def close(self) -> None:
+        self.hang_up()
+        for thread in self._threads:
+            thread.join()
+        with self._lock:
+            self._closed = True
+            for handle in self._ranks:
+                handle.history.close()
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise StateError("This world is closed. Start another with ddpkit.spawn(...).")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Hold the lock. A bug that turns up meanwhile outranks any result, and any other error."""
+        with self._lock:
+            self._require_usable()
+            try:
+                yield
+            finally:
+                self._raise_any_bug()
+
+    def _require_usable(self) -> None:
+        self.require_open()
+        self._raise_any_bug()
+
+    def _raise_any_bug(self) -> None:
+        if self._bug:
+            bug = describe_bug(self._bug.where, self._bug.traceback)
+            raise InternalError(f"{bug}\n{_RESTART}") from None
+
+    def _note_bug(self, bug: m.Bug) -> None:
+        self._bug = self._bug or bug
+        self._changes.announce()
+
+    def _catching_bugs(self, where: str, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception:
+            with self._lock:
+                self._note_bug(m.Bug(where, traceback.format_exc()))
+
+    def _carry_messages(self) -> None:
+        def carry() -> None:
+            while hub.is_open:
+                ready = hub.wait()
+                with self._lock:
+                    hub.deliver(ready)
+
+        hub = self._ranks.hub
+        self._catching_bugs("while reading from the ranks", carry)
+        with self._lock:
+            self._ranks.shut_down()
+
+    def _watch_ranks(self) -> None:
+        with self._lock:
+            self._catching_bugs("while watching the ranks", self._monitor.watch)
+
+    def _clear_findings(self, keep: set[int | None]) -> None:
+        """Start afresh, remembering only how ranks ended the cells in `keep`."""
+        for handle in self._ranks:
+            handle.forget_cells(keep)
+        self._monitor.clear_findings()
+        self._announced.clear()
+
+    def _fold_output(self, everything: bool) -> None:
+        if everything:
+            self._ranks.hub.drain_output()
+        self._output.fold([handle.rank for handle in self._ranks if handle.busy], everything)
+
+    def _await_start(self) -> None:
+        ranks = self._ranks
+        with self._locked():
+            self._changes.wait_for(
+                lambda: any(each.dead for each in ranks) or not any(each.busy for each in ranks),
+                _START_TIMEOUT,
+            )
+            self._fold_output(everything=True)
+            if not any(handle.dead or handle.busy for handle in ranks):
+                self._output.clear()  # some releases of gloo greet from every rank
+                for handle in ranks:
+                    handle.forget_cells()
+                return
+            dead = next((handle for handle in ranks if handle.dead), None)
+            why = f"rank {dead.rank} {dead.unreachable}" if dead else "timed out"
+            said = "\n".join(line.text for line in self._output.recent)
+        said = said or fork_server.final_output()
+        raise RankError(f"The ranks did not start ({why}).\n{said}".strip())
+
+    def _refuse_unless_idle(self, ranks: list[int]) -> None:
+        if self._unwinding:
+            raise StateError(
+                "The last cancel did not finish. Try world.cancel() again, or world.restart()."
+            )
+        if dead := [rank for rank in ranks if self._ranks[rank].dead]:
+            raise StateError(
+                f"{name_ranks(dead, 'is', 'are').capitalize()} dead "
+                f"({self._ranks[dead[0]].unreachable}). {_RESTART}"
+            )
+        if busy := [rank for rank in ranks if self._ranks[rank].busy]:
+            lines = "".join(f"\n  {line}" for line in stand(self.trace(), busy))
+            raise StateError(
+                f"{name_ranks(busy, 'is', 'are').capitalize()} still in an earlier cell:{lines}\n"
+                "world.cancel() unwinds that cell and keeps the variables. world.resume() lets "
+                "it go on."
+            )

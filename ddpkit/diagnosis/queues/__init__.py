@@ -1,0 +1,32 @@
+"""The diagnosis of queues, for live worlds, recordings and dumps alike."""
+
+from ddpkit.diagnosis.queues.drift import with_drift
+from ddpkit.diagnosis.queues.hazards import find_warnings
+from ddpkit.diagnosis.queues.notes import notes_on
+from ddpkit.diagnosis.queues.rules import find
+from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.diagnosis.report import Report
+from ddpkit.trace import STARTUP, Timeout, Trace
+from ddpkit.trace.watchdog import as_timeout
+
+
+def diagnose_queues(trace: Trace, provisional: bool = False) -> Report:
+    """Apply every rule. A `provisional` report leaves open a vote that a moving rank could tip."""
+    waits = Waits(trace)
+    findings = find(waits, provisional)
+    return Report(
+        world_size=trace.world_size,
+        findings=[with_drift(waits, finding) for finding in findings],
+        warnings=find_warnings(waits),
+        timeouts=_timeouts(waits),
+        notes=notes_on(waits, bool(findings)),
+        sources=trace.sources,
+    )
+
+
+def _timeouts(waits: Waits) -> list[Timeout]:
+    trace = waits.trace
+    if trace.recorded:  # no one saw them expire, but each call says how long it has waited
+        calls = map(waits.call_of, waits.awaited)
+        return [as_timeout(trace, call) for call in calls if call.timed_out]
+    return [timeout for timeout in trace.timeouts if timeout.group != STARTUP]

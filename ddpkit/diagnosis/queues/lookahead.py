@@ -1,0 +1,28 @@
+"""Looking one call ahead: would the calls that the ranks are paused before lead to a finding?"""
+
+from dataclasses import replace
+
+from ddpkit.diagnosis.queues.rules import find
+from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.diagnosis.report import Finding
+from ddpkit.trace import RankSnapshot, Trace
+
+
+def findings_ahead(trace: Trace) -> list[Finding]:
+    """What `find` would say if each paused rank issued its upcoming call."""
+    return find(Waits(replace(trace, ranks=tuple(map(_one_call_on, trace.ranks)), expiries=())))
+
+
+def _one_call_on(rank: RankSnapshot) -> RankSnapshot:
+    if rank.state != "paused" or rank.upcoming is None:
+        return rank
+    call_id = max((call.id for call in rank.collectives), default=0) + 1
+    call = replace(rank.upcoming, id=call_id, state="held")
+    return replace(
+        rank,
+        state="waiting" if call.blocking else "running",
+        awaiting=(call_id,) if call.blocking else (),
+        upcoming=None,
+        collectives=(*rank.collectives, call),
+        last_seq={**rank.last_seq, call.group: call.seq} if call.seq else rank.last_seq,
+    )

@@ -1,0 +1,54 @@
+"""What a report on queues says besides its findings."""
+
+from ddpkit.diagnosis.queues.pairing import position
+from ddpkit.diagnosis.queues.sides import describe, place, ranks_of, split
+from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.trace.words import count, name_many, name_ranks
+
+
+def notes_on(waits: Waits, any_finding: bool) -> list[str]:
+    """How the trace was read and, without a finding, how little or much that means."""
+    trace = waits.trace
+    if trace.origin == "dump":
+        return [_describe_dumps(waits, any_finding)]
+    if any_finding:
+        return list(trace.notes)
+    if trace.recorded:
+        return [*trace.notes, "No rank had been waiting for more than a moment when it last wrote."]
+    return [*trace.notes, *who_waits(waits)]
+
+
+def who_waits(waits: Waits) -> list[str]:
+    """A sentence for each unfinished call that some rank has yet to join."""
+    heads = [
+        (rank.awaited or queue)[0]
+        for rank in waits.ranks
+        if (queue := rank.queue) and rank.state in ("waiting", "idle")
+    ]
+    sentences = []
+    for side in split(heads, lambda call: (position(call), waits.ranks[call.rank].state)):
+        call, ranks = side[0], ranks_of(side)
+        if absent := waits.need(call).absent:
+            states = sorted({waits.ranks[rank].state for rank in absent})
+            if waits.ranks[call.rank].state == "waiting":
+                who = f"{name_ranks(ranks, 'waits', 'wait')} in"
+            else:
+                who = f"{name_ranks(ranks)} left unfinished an async"
+            sentences.append(
+                f"{who} {describe(call)} ({place(call)}), which needs {name_ranks(absent)} "
+                f"({', '.join(states)})."
+            )
+    return sentences
+
+
+def _describe_dumps(waits: Waits, any_finding: bool) -> str:
+    dumped = [rank.rank for rank in waits.ranks if rank.has_calls_on_record]
+    note = f"Read the dumps of {name_many(dumped)}."
+    if waits.unrecorded:
+        note += f" There is none for {name_many(waits.unrecorded)}."
+    if not any_finding:
+        calls = sum(len(rank.collectives) for rank in waits.ranks)
+        note += f" None of their {count(calls, 'call')} is unfinished or mismatched."
+        if waits.trace.backend in (None, "gloo"):
+            note += " Gloo records no send or recv, and marks a call that timed out as finished."
+    return note

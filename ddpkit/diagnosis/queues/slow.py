@@ -1,0 +1,89 @@
+"""A timeout that expired although nothing is deadlocked."""
+
+from ddpkit.diagnosis import lessons
+from ddpkit.diagnosis.queues.sides import (
+    describe,
+    marks,
+    matched_before,
+    place,
+    queued_behind,
+    ranks_of,
+)
+from ddpkit.diagnosis.queues.stalled import stalled
+from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.diagnosis.report import Finding, Mark
+from ddpkit.trace import Collective, Expiry, RankSnapshot
+from ddpkit.trace.words import duration, name_ranks
+
+
+def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
+    """The ranks that a timeout expired for. `waits` is the graph at the moment of `expiry`."""
+    first = expiry.overdue[0]
+    calls = list(expiry.overdue)
+    absent = waits.need(first).absent
+    # An absent rank that is itself waiting for someone is a victim too.
+    holdups = [waits.ranks[rank] for rank in sorted(absent | waits.ahead_of(absent))]
+    slow = [rank for rank in holdups if waits.is_moving(rank.rank)]
+    slow = slow or [
+        waits.ranks[m] for m in waits.groups[first.group] if waits.ranks[m].unresponsive
+    ]
+    if not slow:
+        return None if absent else stalled(waits, calls)
+
+    culprits = [rank.rank for rank in slow]
+    waiting = sorted((set(ranks_of(calls)) | waits.behind(culprits)) - set(culprits))
+    doing = {_doing(rank) for rank in slow}
+    activity = doing.pop() if len(doing) == 1 else "still working"
+    sites: dict[object, Mark] = {}
+    for rank in slow:
+        mark = Mark(ranks=[], site=rank.site, note=_doing(rank))
+        sites.setdefault((rank.site, mark.note), mark).ranks.append(rank.rank)
+
+    waited = duration(first.waited or 0)
+    seen = [
+        f"{matched_before(first, waits.partial)}{name_ranks(ranks_of(calls))} waited {waited}.",
+        *queued_behind(waits, calls),
+    ]
+    # A blocking call on a rank that runs belongs to another of its threads.
+    in_thread = any(
+        call.blocking and not waits.need(call).met for rank in slow for call in rank.queue
+    )
+    if in_thread:
+        seen.append(f"{name_ranks(culprits)} also had a call of its own unfinished.")
+    elif not any(rank.unresponsive for rank in slow):
+        seen.append(f"{name_ranks(culprits, 'was', 'were')} not blocked on any other rank.")
+    return Finding(
+        kind="slow-rank",
+        certainty="likely" if in_thread else "proven",
+        headline=(
+            f"{name_ranks(culprits, 'was', 'were')} {activity} when the "
+            f"{duration(first.timeout or 0)} timeout expired for {name_ranks(ranks_of(calls))} in "
+            f"{describe(first)} ({place(first)})"
+        ),
+        group=first.group,
+        seq=first.seq,
+        culprits=culprits,
+        waiting=waiting,
+        sites=[*sites.values(), *marks(waits, calls)],
+        seen=seen,
+        help=_help(slow, first),
+    )
+
+
+def _doing(rank: RankSnapshot) -> str:
+    return rank.unresponsive or ("still delayed" if rank.state == "delayed" else "still working")
+
+
+def _help(slow: list[RankSnapshot], overdue: Collective) -> str:
+    if all(rank.unresponsive for rank in slow):
+        return "look for a signal, or for a long call into C that holds the GIL."
+    if all(any(site.file.endswith("dataloader.py") for site in rank.stack) for rank in slow):
+        return (
+            "the wait is for a batch. Look for a slow or stuck sample; DataLoader(timeout=...) "
+            "turns a stuck worker into an error."
+        )
+    lesson = lessons.SLOW_EVALUATION if overdue.op == "barrier" else lessons.RANK0_VALIDATION
+    return (
+        "share the work among the ranks, shorten it, or set a timeout above its whole length. "
+        f"A barrier only moves the wait. {lesson}"
+    )

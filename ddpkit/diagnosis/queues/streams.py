@@ -1,0 +1,137 @@
+"""The queues as the GPUs run them.
+
+A host only queues its calls. One that stands behind a stuck synchronous call on the same stream has
+been issued, but its device will not reach it, so to its peers it is as good as absent.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ddpkit.diagnosis.queues.pairing import Pairing, Position, position
+from ddpkit.diagnosis.queues.sides import Side, describe, place
+from ddpkit.trace import Collective, Expiry, RankSnapshot
+
+_Lane = tuple[int, int | None]  # a rank, and one of its streams
+
+
+def as_devices_run_them(
+    ranks: Sequence[RankSnapshot], groups: Mapping[str, tuple[int, ...]], since: float | None
+) -> Sequence[RankSnapshot]:
+    """The ranks, less the calls that their devices cannot reach or have done their part of."""
+    queued = [call for rank in ranks for call in _on_device(rank)]
+    if not queued:
+        return ranks
+    stuck = _stuck_fronts(Pairing(ranks, groups, since), queued)
+    ranks = [_without(rank, _unreached(_on_device(rank), stuck)) for rank in ranks]
+    if not any(call.batch for call in queued):
+        return ranks
+    pairing = Pairing(ranks, groups, since)
+    return [_with_finished(r, _held_by_their_batch(pairing, _on_device(r))) for r in ranks]
+
+
+def held_up_by(pairing: Pairing, expiry: Expiry) -> Expiry:
+    """A batch times out as a whole, and the cause is among its unmatched members."""
+    first = expiry.overdue[0]
+    if first.batch and pairing.need(first).met:
+        for member in pairing.ranks[first.rank].queue:
+            if member.batch == first.batch and not pairing.need(member).met:
+                return replace(expiry, overdue=(member,))
+    return expiry
+
+
+def earlier_in_other_queues(pairing: Pairing, side: Side) -> list[str]:
+    """A stream can also be told to wait for an asynchronous call, which the tap does not see."""
+
+    def may_hold_up(other: Collective, call: Collective) -> bool:
+        if call.batch and other.batch == call.batch:
+            return not pairing.need(other).met
+        return other.id < call.id and _queue_of(other) != _queue_of(call)
+
+    for call in pairing.calls[position(side[0])]:
+        for other in pairing.ranks[call.rank].queue if call.stream is not None else ():
+            if may_hold_up(other, call):
+                return [
+                    f"rank {call.rank}'s GPU first waits for {describe(other)} ({place(other)}). "
+                    "Every rank must make the calls of all groups in one order."
+                ]
+    return []
+
+
+def _on_device(rank: RankSnapshot) -> list[Collective]:
+    gone = rank.exited or rank.failure
+    return [] if gone else [call for call in rank.queue if call.stream is not None]
+
+
+def _stuck_fronts(pairing: Pairing, calls: list[Collective]) -> dict[_Lane, Collective]:
+    """Play the streams forward. Gives the synchronous call at which each one stops."""
+    lanes: dict[_Lane, deque[Collective]] = defaultdict(deque)
+    for call in calls:
+        if call.blocking:
+            lanes[call.rank, call.stream].append(call)
+
+    def is_reached(call: Collective) -> bool:
+        lane = lanes.get((call.rank, call.stream))
+        return not lane or call.id <= lane[0].id
+
+    passed: set[Position] = set()
+    while fronts := {position(lane[0]): lane[0] for lane in lanes.values() if lane}:
+        passing = {
+            where
+            for where, call in fronts.items()
+            if pairing.need(call).met and all(map(is_reached, pairing.calls[where]))
+        }
+        if not passing:
+            break
+        passed |= passing
+        for lane in lanes.values():
+            while lane and position(lane[0]) in passed:
+                lane.popleft()
+    return {key: lane[0] for key, lane in lanes.items() if lane}
+
+
+def _unreached(queue: list[Collective], stuck: dict[_Lane, Collective]) -> list[Collective]:
+    """Calls in the stuck call's own queue stay: their numbers already put them behind it."""
+    blocked: set[Position] = set()
+    unreached = []
+    for call in queue:
+        front = stuck.get((call.rank, call.stream), call)
+        if front.id < call.id and _queue_of(front) != _queue_of(call):
+            blocked.add(_queue_of(call))
+        if _queue_of(call) in blocked:
+            unreached.append(call)
+    return unreached
+
+
+def _without(rank: RankSnapshot, unreached: list[Collective]) -> RankSnapshot:
+    if not unreached:
+        return rank
+    ids = {call.id for call in unreached}
+    lowered = {call.group: call.seq - 1 for call in reversed(unreached) if call.seq}
+    rank = replace(
+        rank,
+        collectives=tuple(call for call in rank.collectives if call.id not in ids),
+        last_seq={**rank.last_seq, **lowered},
+    )
+    if rank.state == "idle" or rank.inferred:  # its host has done all it can; its device waits
+        awaiting = tuple(call.id for call in rank.queue)
+        return replace(rank, state="waiting", awaiting=awaiting, inferred=True)
+    return rank
+
+
+def _held_by_their_batch(pairing: Pairing, queue: list[Collective]) -> set[int]:
+    """A batch finishes as a whole, so its matched members stay unfinished beside the others."""
+    incomplete = {call.batch for call in queue if call.batch and not pairing.need(call).met}
+    return {call.id for call in queue if call.batch in incomplete and pairing.need(call).met}
+
+
+def _with_finished(rank: RankSnapshot, ids: set[int]) -> RankSnapshot:
+    if not ids:
+        return rank
+    calls = (replace(c, state="finished") if c.id in ids else c for c in rank.collectives)
+    awaiting = tuple(awaited for awaited in rank.awaiting if awaited not in ids)
+    return replace(rank, collectives=tuple(calls), awaiting=awaiting)
+
+
+def _queue_of(call: Collective) -> Position:
+    return position(call)[:-1]

@@ -1,0 +1,182 @@
+"""Turning one rank's journal into records."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from ddpkit.journal import ring
+from ddpkit.journal.clock import Clock
+from ddpkit.journal.ring import Header, Slot
+from ddpkit.trace import Collective, Span
+from ddpkit.wire.messages import StopPoint
+
+KEPT = 2000  # finished calls a rank, as in torch's Flight Recorder
+
+
+class Note(NamedTuple):
+    """What many calls have in common, and a record that holds only that."""
+
+    fields: dict[str, Any]
+    template: Collective
+
+
+@dataclass(slots=True)
+class Entry:
+    """One call. Most are never looked at, so its record is made only when it is."""
+
+    slot: Slot
+    note: Note
+    record: Collective | None = None
+
+
+class History:
+    """One rank's recent calls, kept up to date from its journal."""
+
+    def __init__(
+        self,
+        reader: ring.Reader,
+        delay_clock: Clock,
+        timeout_clock: Clock,
+        timeout_of: Callable[[float | None], float | None],
+        on_finished: "Callable[[History, Entry], None] | None" = None,
+    ) -> None:
+        self.header = Header()
+        self.last_seq: dict[str, int] = {}
+        self.groups: dict[str, tuple[int, ...]] = {}
+        self.files: set[str] = set()  # those that hold a call's site
+        self.pinned: dict[int, Entry] = {}  # evidence, kept however old it grows
+        self.cancelled_waits: deque[Span] = deque(maxlen=KEPT)
+        self._on_finished = on_finished  # not for send and recv
+        self._reader = reader
+        self._delay_clock = delay_clock
+        self._timeout_clock = timeout_clock
+        self._timeout_of = timeout_of
+        self._notes: dict[int, Note] = {}
+        self._stop_point: tuple[int, StopPoint | None] = (0, None)
+        self._unfinished: dict[int, Entry] = {}
+        self._finished: deque[Entry] = deque(maxlen=KEPT)
+        self._finished_count = 0
+        # Sends and recvs are matched by counting, which takes each channel's latest call.
+        self._latest_of_channel: OrderedDict[object, Entry] = OrderedDict()
+
+    @property
+    def dropped(self) -> int:
+        return self._finished_count - len(self._finished)
+
+    def is_current(self) -> bool:
+        return self._reader.header() == self.header
+
+    def catch_up(self) -> None:
+        """Read what the rank has written since. Anything half written puts that off until later."""
+        header = self._reader.header()
+        if header is None or header == self.header:
+            return
+        seen = self.header.last_id
+        first_new = max(seen, header.last_id - ring.SLOTS) + 1
+        entries: dict[int, Entry] = {}
+        for call_id in chain(self._unfinished, range(first_new, header.last_id + 1)):
+            if (slot := self._reader.slot(call_id)) is None:
+                return
+            if seen < slot.id <= header.last_id or slot.id in self._unfinished:
+                if (note := self._notes.get(slot.note) or self._read_note(slot.note)) is None:
+                    return
+                entries[slot.id] = Entry(slot, note)
+
+        self._finished_count += first_new - seen - 1 + len(self._unfinished.keys() - entries.keys())
+        self._unfinished = {}
+        for call_id in sorted(entries):
+            self._take(entries[call_id])
+        self.header = header
+
+    def stop_point(self) -> StopPoint | None:
+        note = self.header.note
+        if note and note != self._stop_point[0] and (stop_point := self._reader.note(note)):
+            self._stop_point = (note, stop_point)
+            self.groups |= stop_point.groups
+        return self._stop_point[1] if note == self._stop_point[0] else None
+
+    def issued_at(self, call_id: int) -> float:
+        """When an unfinished call was issued, by `time.monotonic()`."""
+        return self._unfinished[call_id].slot.issued_at
+
+    def queue(self) -> list[Collective]:
+        """The unfinished calls, at a cost that does not grow with the finished ones."""
+        return [self._record(entry) for entry in self._unfinished.values()]
+
+    def collectives(self, latest: int) -> tuple[Collective, ...]:
+        """All that it takes to tell who waits for whom, and the `latest` finished calls."""
+        finished = chain(islice(reversed(self._finished), latest), self._latest_of_channel.values())
+        entries = {entry.slot.id: entry for entry in finished} | self.pinned | self._unfinished
+        in_order = map(entries.__getitem__, sorted(entries))
+        return tuple([entry.record or self._record(entry) for entry in in_order])
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _take(self, entry: Entry) -> None:
+        slot, call = entry.slot, entry.note.template
+        group = call.group
+        if slot.state == ring.CANCELLED:
+            if slot.seq:
+                self.last_seq[group] = min(self.last_seq.get(group, slot.seq), slot.seq - 1)
+            if slot.blocked_at:
+                start, end = (
+                    self._delay_clock.at(slot.blocked_at),
+                    self._delay_clock.at(slot.finished_at),
+                )
+                wait = Span(kind="cancelled", start=start, end=end, label=call.op)
+                self.cancelled_waits.append(wait)
+            return
+        if slot.seq > self.last_seq.get(group, 0):
+            self.last_seq[group] = slot.seq
+        if slot.state <= ring.STARTED:
+            self._unfinished[slot.id] = entry
+            return
+        self._finished.append(entry)
+        self._finished_count += 1
+        if not slot.seq:
+            channel = (call.op, group, slot.peer, call.tag)
+            latest = self._latest_of_channel.pop(channel, entry)
+            self._latest_of_channel[channel] = max(latest, entry, key=lambda each: each.slot.turn)
+            if len(self._latest_of_channel) > KEPT:
+                self._latest_of_channel.popitem(last=False)
+        elif self._on_finished:
+            self._on_finished(self, entry)
+
+    def _read_note(self, offset: int) -> Note | None:
+        if (found := self._reader.note(offset)) is None:
+            return None
+        if len(self._notes) > 4 * KEPT:
+            self._notes.clear()
+        fields, members = found
+        fields["timeout"] = self._timeout_of(fields["timeout"])
+        call = Collective(**fields, id=0, seq=None, state="upcoming")
+        self.groups[call.group] = members
+        self.files.update(site.file for site in (call.site, *call.callers) if site)
+        self._notes[offset] = Note(fields, call)
+        return self._notes[offset]
+
+    def _record(self, entry: Entry) -> Collective:
+        slot, time, clock = entry.slot, self._delay_clock.at, self._timeout_clock
+        end = clock.at(slot.finished_at) if slot.finished_at else clock.now()
+        record = Collective(
+            **entry.note.fields,
+            id=slot.id,
+            state=ring.CALL_STATES[slot.state],  # type: ignore[arg-type]
+            seq=slot.seq or None,
+            turn=slot.turn or None,
+            peer=None if slot.peer < 0 else slot.peer,
+            visit=slot.visit or None,
+            iteration=slot.iteration or None,
+            batch=slot.batch or None,
+            issued_at=time(slot.issued_at),
+            started_at=time(slot.started_at) if slot.started_at else None,
+            blocked_at=time(slot.blocked_at) if slot.blocked_at else None,
+            finished_at=time(slot.finished_at) if slot.finished_at else None,
+            waited=end - clock.at(slot.issued_at),
+        )
+        if slot.finished_at:
+            entry.record = record
+        return record

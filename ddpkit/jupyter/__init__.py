@@ -1,0 +1,1 @@
+"""What needs IPython or its widgets: waiting in a kernel, the dashboard and the paste box."""

@@ -1,0 +1,69 @@
+"""Calls that NCCL launches together, as it does for `batch_isend_irecv`.
+
+Each member passes the tap, but nothing is launched until the batch ends, outside the dispatcher.
+Only that end has a Work, so the members are recorded then, and finish with it.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from ddpkit.rank import internals
+from ddpkit.rank.calls.ledger import Call
+
+# Records the calls, runs the launch, and gives what that returns.
+PassOn = Callable[[list[Call], torch.cuda.Stream, Callable[[], Any]], Any]
+
+
+@dataclass
+class _Batch:
+    group: Any
+    device: Any
+    calls: list[Call] = field(default_factory=list)
+    stream: torch.cuda.Stream | None = None
+
+
+class Batches:
+    def __init__(self, pass_on: PassOn) -> None:
+        self._pass_on = pass_on
+        self._numbers = itertools.count()
+        self._open: dict[int, _Batch] = {}  # by thread, as in NCCL
+        internals.wrap_batch_start(self._start)
+        internals.wrap_batch_end(self._end)
+
+    @property
+    def has_members(self) -> bool:
+        """This thread is in the middle of a batch."""
+        batch = self._open.get(threading.get_ident())
+        return batch is not None and bool(batch.calls)
+
+    def join(self, call: Call, stream: torch.cuda.Stream) -> bool:
+        """False if this thread has no batch open."""
+        if batch := self._open.get(threading.get_ident()):
+            batch.calls.append(call)
+            batch.stream = stream
+        return batch is not None
+
+    def end_abandoned(self) -> None:
+        """Code that is unwound leaves its batch open, and that would swallow every later call."""
+        if batch := self._open.get(threading.get_ident()):
+            internals.end_batch(batch.group, batch.device)
+
+    def _start(self, original: Callable[..., None], group: Any, device: Any) -> None:
+        original(group, device)
+        self._open.setdefault(threading.get_ident(), _Batch(group, device))
+
+    def _end(self, original: Callable[..., Any], group: Any, device: Any) -> Any:
+        batch = self._open.pop(threading.get_ident(), None)
+        launch = partial(original, group, device)
+        if batch is None or batch.stream is None:
+            return launch()
+        number = 1 + next(self._numbers) % 2**31
+        for call in batch.calls:
+            call.batch = number
+        return self._pass_on(batch.calls, batch.stream, launch)

@@ -1,0 +1,190 @@
+"""A rank's own list of the calls that it has issued."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.journal.ring import CANCELLED, FAILED, FINISHED, HELD, SLOTS, STARTED, Writer
+from ddpkit.rank.calls.groups import Group
+from ddpkit.rank.calls.operators import digest
+from ddpkit.trace import Collective
+
+# A call's own deadline is waited out if it is this near. One further off is as good as a hang.
+NEAR_DEADLINE = 30.0
+
+
+@dataclass(eq=False)
+class Description:
+    """What all the calls from one line with the same arguments have in common."""
+
+    group: Group
+    fields: dict[str, Any]
+    peer: int = -1
+    note: int = 0
+
+    @cached_property
+    def point_to_point(self) -> bool:
+        return self.record.point_to_point
+
+    @cached_property
+    def record(self) -> Collective:
+        return Collective(id=0, seq=None, state="upcoming", **self.fields)
+
+    @cached_property
+    def digest(self) -> int:
+        return digest(self.record.signature)
+
+    @cached_property
+    def balance(self) -> int:
+        """A number that sums to zero over a group if each member expects what it is sent."""
+        me, record = self.group.index, self.record
+        sent = sum(digest((me, to, size)) for to, size in enumerate(record.sends))
+        expected = sum(digest((source, me, size)) for source, size in enumerate(record.receives))
+        return (sent - expected) % 2**64
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One call, from the tap to its end."""
+
+    description: Description
+    # Hands the call to the back end. A recv from any source is told which one was chosen.
+    launch: Callable[[int], dist.Work | None] | None
+    blocking: bool
+    peer: int = -1
+    visit: int = 0
+    iteration: int = 0
+    batch: int = 0
+
+    id: int = 0
+    note: int = 0
+    seq: int = 0
+    turn: int = 0
+    state: int = HELD
+    issued_at: float = 0
+    started_at: float = 0
+    blocked_at: float = 0
+    finished_at: float = 0
+
+    work: dist.Work | None = None
+    error: Exception | None = None
+    futures: list[torch.futures.Future[Any]] = field(default_factory=list)
+
+    @property
+    def done(self) -> bool:
+        return self.state > STARTED
+
+    @property
+    def channel(self) -> tuple[object, ...]:
+        record = self.description.record
+        return (record.op, record.group, self.peer, record.tag)
+
+
+class Ledger:
+    """Numbers the calls and keeps the journal up to date. The caller holds the lock."""
+
+    def __init__(self, journal: Writer, changed: threading.Condition) -> None:
+        self._journal = journal
+        self._changed = changed
+        self.unfinished: dict[int, Call] = {}
+        self.last_seq: Counter[str] = Counter()
+        self.members: dict[str, tuple[int, ...]] = {}  # of the groups of upcoming calls
+        self._last_turn: Counter[object] = Counter()
+        # However far the world falls behind, it must find each group's latest call.
+        self._latest: dict[str, int] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.unfinished) + len(self._latest) >= SLOTS // 2
+
+    def upcoming(self, call: Call) -> Collective:
+        """The record that `call` would get if it were issued now."""
+        record = call.description.record
+        self.members[record.group] = call.description.group.members
+        paired = record.point_to_point and call.peer >= 0
+        return Collective(
+            **call.description.fields,
+            id=0,
+            state="upcoming",
+            seq=None if record.point_to_point else self.last_seq[record.group] + 1,
+            peer=call.peer if paired else None,
+            turn=self._last_turn[call.channel] + 1 if paired else None,
+            visit=call.visit or None,
+            iteration=call.iteration or None,
+        )
+
+    def issue(self, call: Call, started: bool) -> None:
+        description = call.description
+        if description.note < self._journal.oldest_safe_note:
+            note = (description.fields, description.group.members)
+            description.note = self._journal.write_note(note)
+        call.note = description.note
+        call.id = self._journal.next_id(self.unfinished, self._latest.values())
+        if not description.point_to_point:
+            group = description.group.name
+            call.seq = self.last_seq[group] = self.last_seq[group] + 1
+            self._latest[group] = call.id
+        elif call.peer >= 0:
+            self._take_turn(call)
+        call.issued_at = time.monotonic()
+        if started:
+            call.state, call.started_at = STARTED, call.issued_at
+        self.unfinished[call.id] = call
+        self.write(call)
+
+    def choose_source(self, call: Call, source: int) -> None:
+        call.peer = source
+        self._take_turn(call)
+        self.write(call)
+
+    def start(self, call: Call) -> None:
+        call.state, call.started_at = STARTED, time.monotonic()
+        self.write(call)
+
+    def finish(self, call: Call, error: Exception | None = None) -> None:
+        call.error = error
+        self._close(call, FAILED if error else FINISHED)
+
+    def cancel(self, call: Call) -> None:
+        """Take back a held call, and its number with it."""
+        if call.seq:
+            group = call.description.group.name
+            self.last_seq[group] = min(self.last_seq[group], call.seq - 1)
+        elif call.turn:
+            self._last_turn[call.channel] -= 1
+        call.error = RuntimeError("this collective was cancelled by world.cancel()")
+        self._close(call, CANCELLED)
+
+    def write(self, call: Call) -> None:
+        self._journal.write_slot(
+            call.id,
+            call.note,
+            call.state,
+            call.seq,
+            call.turn,
+            call.peer,
+            call.visit,
+            call.iteration,
+            call.batch,
+            call.issued_at,
+            call.started_at,
+            call.blocked_at,
+            call.finished_at,
+        )
+
+    def _close(self, call: Call, state: int) -> None:
+        call.state, call.finished_at, call.launch = state, time.monotonic(), None
+        del self.unfinished[call.id]
+        self.write(call)
+        self._changed.notify_all()
+
+    def _take_turn(self, call: Call) -> None:
+        self._last_turn[call.channel] += 1
+        call.turn = self._last_turn[call.channel]

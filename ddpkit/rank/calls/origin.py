@@ -1,0 +1,167 @@
+"""Who issued a call: the user's line, and the part of torch that acted for it."""
+
+import os
+import sys
+import threading
+from dataclasses import dataclass, field
+from types import FrameType
+
+import torch.distributed as dist
+
+from ddpkit.rank import frames, internals
+from ddpkit.trace import Site
+from ddpkit.trace.internals import (
+    BACKWARD_FRAME,
+    BUCKET_REBUILD_FRAME,
+    C10D_FILE,
+    COMPILER_FRAMES,
+    MODULE_CALL_FRAMES,
+)
+from ddpkit.trace.issuers import Issuer
+from ddpkit.trace.stacks import issuer_of
+
+_DECORATORS = {"wrapper", "wrapped", "inner", "decorate_context", "__call__"}
+_DECORATORS |= {*MODULE_CALL_FRAMES, *COMPILER_FRAMES, "wrapped_fn", "compile_wrapper"}
+_HIDDEN_PARTS = {
+    os.path.join("distributed", "fsdp", ""): "FSDP",
+    os.path.join("distributed", "tensor", ""): "DTensor",
+}
+_SHALLOW = 6  # frames of a framework; within these, its outermost says enough
+_MOST_CACHED = 10_000
+
+
+@dataclass(eq=False)
+class Origin:
+    """All that follows from a stack alone."""
+
+    site: Site | None
+    callers: tuple[Site, ...]
+    via: str | None
+    issuer: Issuer
+    waits_at_once: bool  # send and recv, as against isend and irecv
+    in_comm_hook: bool
+    codes: list[object]  # kept alive, because the cache knows them by their id
+    visits: dict[str, tuple[int, int | None]] = field(default_factory=dict)
+
+    def visit(self, issuer: str, occasion: int | None = None) -> int:
+        """Count a pass of this line. Calls that share an `occasion` make one pass."""
+        visits, last = self.visits.get(issuer, (0, None))
+        if occasion is None or occasion != last:
+            visits += 1
+            self.visits[issuer] = (visits, occasion)
+        return visits
+
+
+class Origins:
+    def __init__(self) -> None:
+        self._cache: dict[tuple[int, ...], Origin] = {}
+
+    def clear(self) -> None:
+        self._cache.clear()
+
+    def current(self) -> Origin:
+        stack = _calling_frames()
+        parts: list[int] = []
+        for frame in stack:
+            parts += id(frame.f_code), frame.f_lasti
+        if (origin := self._cache.get(key := tuple(parts))) is None:
+            if len(self._cache) >= _MOST_CACHED:
+                self.clear()
+            origin = self._cache[key] = _read(stack)
+        return origin
+
+
+def hooked_bucket() -> int | None:
+    """The index of the bucket that a DDP comm hook on this stack was given."""
+    for frame in _calling_frames():
+        if frame.f_code.co_name == BACKWARD_FRAME:
+            break
+        code = frame.f_code
+        for name in code.co_varnames[: code.co_argcount]:
+            if isinstance(bucket := frame.f_locals.get(name), dist.GradBucket):
+                return bucket.index()
+    return None
+
+
+def acts_for_main() -> bool:
+    """This is the cell's thread, or a device thread that runs its backward pass."""
+    return threading.get_ident() == frames.MAIN_THREAD or internals.graph_task_id() >= 0
+
+
+def _calling_frames() -> list[FrameType]:
+    stack = frames.cell_frames(sys._getframe(2))
+    if threading.get_ident() != frames.MAIN_THREAD and acts_for_main():
+        stack += frames.cell_frames(frames.main_frame())
+    return stack
+
+
+def _read(stack: list[FrameType]) -> Origin:
+    codes: list[object] = [frame.f_code for frame in stack]
+    stack = [frame for frame in stack if not frames.is_own(frame.f_code.co_filename)]
+    sites = [frames.site_of(frame) for frame in stack]
+    users = [site for site in sites if not site.library]
+    below = stack[: sites.index(users[0])] if users else stack
+    in_backward = any(site.function == BACKWARD_FRAME for site in sites)
+    in_comm_hook = in_backward and hooked_bucket() is not None
+    issuer = Issuer.GRADIENT_BUCKET if in_comm_hook else _issuer(sites[: len(below)])
+    return Origin(
+        site=users[0] if users else None,
+        callers=tuple(users[1:]),
+        via=_via(below, issuer),
+        issuer=issuer,
+        waits_at_once=any(
+            s.function in ("send", "recv") and s.file.endswith(C10D_FILE) for s in sites
+        ),
+        in_comm_hook=in_comm_hook,
+        codes=codes,
+    )
+
+
+def _issuer(below: list[Site]) -> Issuer:
+    """The part of torch that is making this call. `below` is the frames under the user's line."""
+    if (issuer := issuer_of(tuple(below))) is not Issuer.USER:
+        return issuer
+    innermost = below[0].function if below else None
+    if innermost == BUCKET_REBUILD_FRAME:
+        return Issuer.BUCKET_REBUILD
+    if innermost == BACKWARD_FRAME:
+        # The reducer acts in a parameter's hook, or in a callback after the last node.
+        node = internals.autograd_node()
+        if node is None or hasattr(node, "variable"):
+            return Issuer.GRADIENT_BUCKET
+    return Issuer.USER
+
+
+def _via(below: list[FrameType], issuer: Issuer) -> str | None:
+    """The library function that the user called, unless it is the collective itself."""
+    named = [frame for frame in reversed(below) if frame.f_code.co_name not in _DECORATORS]
+    if not named:
+        return None
+    outermost, name = named[0], _name(named[0])
+    if (package := _package(outermost)) != "torch":
+        # One line, such as trainer.fit(...), can hide a whole program: show how far it has come.
+        path = [_name(frame) for frame in named if _package(frame) == package]
+        public = [step for step in path[_SHALLOW:] if step[0].isupper() and "._" not in step]
+        return " > ".join([f"{package}.{name}", *public[-1:]])
+    if issuer is not Issuer.USER:
+        return None
+    if outermost.f_code.co_filename.endswith(C10D_FILE):
+        return name if "object" in name or "batch" in name else None
+    for folder, part in _HIDDEN_PARTS.items():
+        if any(folder in frame.f_code.co_filename for frame in named):
+            return part if _is_indirect(outermost) else name
+    return name
+
+
+def _is_indirect(frame: FrameType) -> bool:
+    """Its name would mean nothing to the user, who called a module, an operator or backward."""
+    name = frame.f_code.co_name
+    return name.startswith("_") or name in ("forward", "backward")
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _name(frame: FrameType) -> str:
+    return getattr(frame.f_code, "co_qualname", frame.f_code.co_name)

@@ -1,0 +1,96 @@
+"""From an op's arguments and the caller's stack to a Call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.rank import internals
+from ddpkit.rank.calls.ddp import Models
+from ddpkit.rank.calls.groups import Group, Groups
+from ddpkit.rank.calls.ledger import NEAR_DEADLINE, Call, Description
+from ddpkit.rank.calls.operators import Operator, all_operators
+from ddpkit.rank.calls.origin import Origin, Origins
+from ddpkit.trace.issuers import Issuer
+
+_MOST_CACHED = 10_000
+# The kernels stay registered for as long as their library lives.
+_libraries: list[torch.library.Library] = []
+
+
+def is_tapped() -> bool:
+    return bool(_libraries)
+
+
+class CallReader:
+    """Describes each call, with a cache, because a training loop repeats a few of them."""
+
+    def __init__(self, rank: int, groups: Groups) -> None:
+        self.models = Models()
+        self.origins = Origins()
+        self.ops = all_operators()
+        self._rank = rank
+        self._groups = groups
+        self._descriptions: dict[object, Description] = {}
+
+    def intercept(self, kernel: Callable[..., Any]) -> None:
+        """Have the dispatcher call `kernel(op, keyset, *args)` for every collective."""
+        library = torch.library.Library("c10d", "IMPL")
+        _libraries.append(library)
+        for name, op in self.ops.items():
+            library.impl(name, partial(kernel, op), "BackendSelect", with_keyset=True)
+
+    def forget_visits(self) -> None:
+        self.origins.clear()
+        self._descriptions.clear()
+
+    def read(
+        self, op: Operator, args: tuple[Any, ...], origin: Origin, stream: torch.cuda.Stream | None
+    ) -> Call:
+        group = self._groups.of(dist.ProcessGroup.unbox(args[op.group_at]))
+        blocking = origin.waits_at_once or op.is_synchronous(args)
+        issuer, iteration, visit = origin.issuer.value, 0, 0
+        if origin.issuer is Issuer.GRADIENT_BUCKET:
+            issuer, iteration = self.models.bucket(origin, args[0])
+            visit = origin.visit(issuer, iteration)
+            # Outside a parameter's hook, the reducer waits before any callback can run.
+            blocking |= internals.autograd_node() is None and not origin.in_comm_hook
+        elif origin.issuer is Issuer.BUFFER_BROADCAST:
+            visit = origin.visit(issuer, self.models.forwards)
+        elif origin.issuer is Issuer.USER and (origin.via is None or "object" in origin.via):
+            visit = origin.visit(issuer)
+
+        lane = None if stream is None else stream.cuda_stream
+        key = (op, group, origin, issuer, blocking, lane, *op.fingerprint(args))
+        if (description := self._descriptions.get(key)) is None:
+            if len(self._descriptions) >= _MOST_CACHED:
+                self._descriptions.clear()
+            fields = {"issuer": issuer, "blocking": blocking, "stream": lane}
+            description = self._descriptions[key] = self._read_new(op, args, group, origin, fields)
+        return Call(description, None, blocking, description.peer, visit, iteration)
+
+    def describe(self, group: Group, origin: Origin, fields: dict[str, Any]) -> Description:
+        where = {"site": origin.site, "callers": origin.callers, "via": origin.via}
+        whose = {"rank": self._rank, "group": group.name, "timeout": group.timeout}
+        return Description(group, where | whose | fields)
+
+    def _read_new(
+        self,
+        op: Operator,
+        args: tuple[Any, ...],
+        group: Group,
+        origin: Origin,
+        fields: dict[str, Any],
+    ) -> Description:
+        named = op.named(args)
+        fields |= op.fields(op.read(args, named), group)
+        if fields["stream"] is not None and fields["tag"]:
+            fields["tag"] = 0  # NCCL ignores tags
+        if op.name == "monitored_barrier" and named["timeout"] / 1000 > NEAR_DEADLINE:
+            fields["timeout"] = named["timeout"] / 1000
+        description = self.describe(group, origin, fields)
+        if (peer := named.get("dst", named.get("src"))) is not None:
+            description.peer = group.global_rank(peer)
+        return description

@@ -1,0 +1,44 @@
+"""Describing an exception of the user's, with ddpkit's own frames left out."""
+
+import time
+import traceback
+
+from ddpkit.rank import frames
+from ddpkit.trace import Failure, Site, user_site
+
+
+def describe_error(
+    error: BaseException, in_collective: bool = False
+) -> tuple[Failure, tuple[Site, ...]]:
+    """The failure, and the stack where it was raised."""
+    stack = tuple(
+        frames.site_of(frame, line)
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__)))
+        if not frames.is_own(frame.f_code.co_filename)
+    )
+    report = traceback.TracebackException.from_exception(error)
+    _tidy(report)
+    failure = Failure(
+        summary=f"{type(error).__name__}: {_message(error)}".removesuffix(": "),
+        traceback="".join(report.format()).rstrip(),
+        site=user_site(stack),
+        at=time.monotonic(),
+        in_collective=in_collective,
+    )
+    return failure, stack
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its message cannot be printed)"
+
+
+def _tidy(report: traceback.TracebackException) -> None:
+    report.stack[:] = [entry for entry in report.stack if not frames.is_own(entry.filename)]
+    for entry in report.stack:
+        entry.filename = frames.label(entry.filename)
+    for inner in report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or ()):
+        if inner is not None:
+            _tidy(inner)

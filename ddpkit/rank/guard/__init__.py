@@ -1,0 +1,1 @@
+"""What ranks tell each other about their calls, before the back end sees any."""

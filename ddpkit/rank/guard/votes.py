@@ -1,0 +1,106 @@
+"""Guard mode: a call reaches the back end only when its peers have issued a matching one.
+
+Each member votes for a collective by posting a digest of it to the others, and all come to the
+same decision. A send is offered to its receiver, which accepts it when it has a recv for it. The
+back end never sees a call that cannot finish, so a held call can be taken back.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+from ddpkit.journal.ring import HELD
+from ddpkit.rank.calls.ledger import Call, Ledger
+from ddpkit.rank.guard.peers import ACCEPT, OFFER, VOTE, PeerChannel, PeerMessage
+from ddpkit.rank.guard.tally import Tally, group_key, message_about
+
+
+class Guard:
+    """Holds this rank's calls, and launches each once its peers agree. Call it with the lock."""
+
+    def __init__(self, peers: PeerChannel, ledger: Ledger, launch: Callable[[Call], None]) -> None:
+        self.frozen = False
+        self._peers = peers
+        self._ledger = ledger
+        self._hand_over = launch
+        self._held: dict[int, deque[Call]] = defaultdict(deque)  # by group
+        self._tallies: dict[tuple[int, int], Tally] = defaultdict(Tally)  # by group and seq
+        self._sends: list[Call] = []
+        self._recvs: list[Call] = []
+        self._offers: list[PeerMessage] = []
+        peers.handlers |= {VOTE: self._count, OFFER: self._consider, ACCEPT: self._send}
+
+    def hold(self, call: Call) -> None:
+        record, group = call.description.record, call.description.group
+        if record.op == "send":
+            self._sends.append(call)
+            self._peers.post(message_about(OFFER, call, record.tag or 0), (call.peer,))
+        elif record.op == "recv":
+            self._recvs.append(call)
+            self._pair()
+        else:
+            vote = message_about(VOTE, call, call.seq)
+            self._held[vote.group].append(call)
+            self._peers.post(vote, group.members)
+            self._count(vote)
+        if not call.blocking:  # its caller may not wait for it until much later
+            self._peers.poll(lambda: call.state != HELD, span=0)
+
+    def thaw(self) -> None:
+        self.frozen = False
+        self._pair()
+
+    def absent(self, call: Call) -> set[int]:
+        group = call.description.group
+        return set(group.members) - self._tallies.get((group_key(group), call.seq), Tally()).voters
+
+    def forget(self) -> None:
+        """Launch what the peers may have launched, and drop the rest. All ranks are frozen."""
+        self._peers.collect()
+        for pending in self._held, self._tallies, self._sends, self._recvs, self._offers:
+            pending.clear()
+
+    def _launch(self, call: Call) -> None:
+        self._ledger.start(call)
+        self._hand_over(call)
+
+    def _count(self, vote: PeerMessage) -> None:
+        self._tallies[vote.group, vote.number].add(vote)
+        held = self._held[vote.group]
+        while held and self._tallies[vote.group, held[0].seq].is_unanimous(
+            held[0].description.group
+        ):
+            del self._tallies[vote.group, held[0].seq]
+            self._launch(held.popleft())
+
+    def _consider(self, offer: PeerMessage) -> None:
+        self._offers.append(offer)
+        self._pair()
+
+    def _pair(self) -> None:
+        if self.frozen:
+            return
+        taken: set[int] = set()  # offers that a mismatched recv holds up for good
+        for recv in list(self._recvs):
+            offer = next((o for o in self._offers if id(o) not in taken and _is_for(o, recv)), None)
+            if offer is None:
+                continue
+            if recv.peer < 0:
+                self._ledger.choose_source(recv, offer.sender)
+            if offer.digest != recv.description.digest:
+                taken |= {id(other) for other in self._offers if _is_for(other, recv)}
+                continue
+            self._offers.remove(offer)
+            self._recvs.remove(recv)
+            self._peers.post(message_about(ACCEPT, recv, offer.number), (offer.sender,))
+            self._launch(recv)
+
+    def _send(self, acceptance: PeerMessage) -> None:
+        send = next(call for call in self._sends if _is_for(acceptance, call))
+        self._sends.remove(send)
+        self._launch(send)
+
+
+def _is_for(message: PeerMessage, call: Call) -> bool:
+    about = call.description
+    same_channel = message.group == group_key(about.group) and message.number == about.record.tag
+    return same_channel and call.peer in (-1, message.sender)

@@ -1,0 +1,227 @@
+"""A rank's main loop, and the thread that takes its world's commands."""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.rank import bugs, frames, internals
+from ddpkit.rank.cpu.swap import swap_cuda_for_cpu
+from ddpkit.rank.failures import describe_error
+from ddpkit.rank.guard.lookahead import Lookahead
+from ddpkit.rank.guard.peers import PeerChannel
+from ddpkit.rank.process.cells import Cells
+from ddpkit.rank.process.rendezvous import Rendezvous
+from ddpkit.rank.status import Cancelled, Status
+from ddpkit.rank.stepping import sleep
+from ddpkit.rank.stepping.line_counts import counting_lines
+from ddpkit.rank.stepping.stepper import Stepper
+from ddpkit.rank.tap.kernel import EVAL_THREAD, Tap
+from ddpkit.rank.tap.launcher import CallLauncher
+from ddpkit.trace import Span
+from ddpkit.wire import framing
+from ddpkit.wire import messages as m
+
+_INTERRUPT = signal.SIGUSR2
+# A rank that is asked to pause gets this long to reach a collective, the natural place for it.
+_PAUSE_GRACE = 0.25
+# Time for `finally` blocks to run, before a cell that swallowed the cancel gets another.
+_CANCEL_AGAIN = 0.3
+_CANCEL_TIMEOUT = 2.0
+_MOST_PUT_OFF = 5  # signals in a row, for a context manager to finish entering or leaving
+
+
+class Agent:
+    """Puts the parts of a rank together, runs its cells, and carries out its world's commands."""
+
+    def __init__(
+        self, world: m.Fork, rank: int, status: Status, peers: PeerChannel, cells: Cells
+    ) -> None:
+        self._status = status
+        self._peers = peers
+        self._cells = cells
+        self._on_cpu = world.backend == "gloo"
+        self._launcher = CallLauncher(status, peers, guarded=world.mode == "guard")
+        self._lookahead = Lookahead(status, peers)
+        self._stepper = Stepper(status, self._launcher.ledger, self._lookahead)
+        self._tap = Tap(rank, world.world_size, self._launcher, self._stepper)
+        self._runs: queue.SimpleQueue[m.Run] = queue.SimpleQueue()
+        self._busy = False
+        self._cancelled_at = 0.0
+        self._put_off = 0
+        sys.breakpointhook = self._stepper.breakpoint
+        sleep.on_world_clock = self._stepper.sleep
+
+    def listen(self, channel: socket.socket) -> None:
+        """Take commands until the world is gone, and then end this rank and its workers."""
+        try:
+            with bugs.reporting(self._status), contextlib.suppress(EOFError):
+                while True:
+                    command, _ = framing.receive(channel)
+                    self._handle(command)
+                    if isinstance(command, m.MOVES):
+                        self._status.count_command()
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+    def run_cells(self) -> NoReturn:
+        while True:
+            cell = self._runs.get()
+            start = time.monotonic()
+            with counting_lines(self._status) if cell.count_lines else contextlib.nullcontext():
+                ended = self._run(cell)
+            for stream in sys.stdout, sys.stderr:
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            span = Span(kind="cell", start=start, end=time.monotonic(), label=cell.file)
+            with self._status.lock:
+                self._stepper.end_cell()
+                self._busy = False
+                self._status.tell(m.SpanEnded(span))
+                self._status.tell(ended)
+                self._status.changed.notify_all()
+
+    def _run(self, cell: m.Run) -> m.Ended:
+        signal.signal(_INTERRUPT, self._on_interrupt)
+        grad_was_enabled = torch.is_grad_enabled()
+        self._tap.begin_cell()
+        if cell.script:
+            self._prepare_for(cell.script)
+        try:
+            self._stepper.sync_tracer()
+            shown, site = self._cells.run(cell)
+        except BaseException as error:
+            if self._status.cancelling:
+                # `with set_grad_enabled(...)` acts before it is entered, and may never have been.
+                torch.set_grad_enabled(grad_was_enabled)
+                return m.Ended(cell=cell.cell)
+            if cell.script and isinstance(error, SystemExit) and not error.code:
+                return m.Ended(cell=cell.cell, site=describe_error(error)[0].site, exited=True)
+            raised, call = self._launcher.failed_wait or (None, None)
+            call = call if raised is error else None
+            failure, stack = describe_error(error, in_collective=call is not None)
+            return m.Ended(cell=cell.cell, failure=failure, stack=stack, failed_call=call)
+        finally:
+            self._launcher.failed_wait = None
+        exited = cell.script is not None or not dist.is_initialized()
+        return m.Ended(cell=cell.cell, shown=shown, site=site, exited=exited)
+
+    def _prepare_for(self, script: m.Script) -> None:
+        Rendezvous(self._status, self._tap)
+        if script.cpu_swap and self._on_cpu:
+            swap_cuda_for_cpu()
+
+    def _handle(self, command: m.Command) -> None:
+        match command:
+            case m.Notebook():
+                frames.learn(command)
+            case m.Run():
+                with self._status.lock:
+                    self._busy = True
+                    self._stepper.begin_cell(frames.label(command.file), command.paused)
+                self._runs.put(command)
+            case m.Advance():
+                with self._status.lock:
+                    if self._busy or command.if_idle:
+                        self._stepper.set_advance(command)
+                if command.how == "pause":
+                    self._interrupt_while(lambda: self._stepper.wants_pause, after=_PAUSE_GRACE)
+            case m.Wake(sleep_id):
+                self._stepper.wake(sleep_id)
+            case m.Plant(fault):
+                self._stepper.plant(fault)
+            case m.Remove(fault):
+                self._stepper.remove(fault)
+            case m.Ask(ask_id, m.Locate()):
+                self._status.tell(m.Answer(ask_id, frames.stack(self._cell_frame())))
+            case m.Ask(ask_id, m.Cancel(phase)):
+                bugs.start_thread(self._status, "cancel", self._answer_cancel, ask_id, phase)
+            case m.Ask(ask_id, question):
+                name = EVAL_THREAD if isinstance(question, m.Evaluate) else "assign"
+                bugs.start_thread(self._status, name, self._answer, ask_id, question)
+        if isinstance(command, m.Advance | m.Plant):
+            self._interrupt_while(lambda: self._stepper.needs_tracer)
+
+    def _cell_frame(self) -> FrameType | None:
+        return frames.main_frame() if self._busy else None
+
+    def _answer(self, ask_id: int, question: m.Evaluate | m.Assign) -> None:
+        frame, value = frames.user_frame(self._cell_frame()), None
+        try:
+            if isinstance(question, m.Evaluate):
+                value = self._cells.evaluate(question, frame)
+            else:
+                self._cells.assign(question, frame)
+        except BaseException as error:
+            self._status.tell(m.Answer(ask_id, error=describe_error(error)[0].summary))
+        else:
+            self._status.tell(m.Answer(ask_id, value))
+
+    def _answer_cancel(self, ask_id: int, phase: m.CancelPhase) -> None:
+        with self._status.lock:
+            completed = self._cancel(phase)
+        self._status.tell(m.Answer(ask_id, completed))
+
+    def _cancel(self, phase: m.CancelPhase) -> bool:
+        """Carry out one phase of a cancel, and say whether that succeeded."""
+        status, launcher = self._status, self._launcher
+        if phase == "freeze":
+            launcher.guard.frozen = True
+            return status.changed.wait_for(lambda: self._peers.is_flushed, _CANCEL_TIMEOUT)
+        if phase == "unwind":
+            status.cancelling = True
+            records = [call.description.record for call in launcher.cancel_held()]
+            # A rank does not wait for a group that it is not in, so torch has counted those.
+            internals.forget_groups_created(
+                sum(record.op == "new_group" and not record.blocking for record in records)
+            )
+            status.changed.notify_all()
+            self._interrupt_while(lambda: status.cancelling)
+            return status.changed.wait_for(
+                lambda: not self._busy and not launcher.ledger.unfinished, _CANCEL_TIMEOUT
+            )
+        if phase == "realign":
+            self._lookahead.forget()
+            self._tap.models.reset()
+            status.cancelling = False
+        if not status.cancelling:
+            launcher.guard.thaw()
+        status.changed.notify_all()
+        return True
+
+    def _interrupt_while(self, while_: Callable[[], bool], after: float = 0) -> None:
+        """Signal the cell's thread until it responds. A signal also ends `time.sleep`."""
+
+        def interrupt() -> None:
+            time.sleep(after)
+            while self._busy and while_():
+                signal.pthread_kill(frames.MAIN_THREAD, _INTERRUPT)
+                time.sleep(0.05)
+
+        if self._busy and while_():
+            bugs.start_thread(self._status, "interrupt", interrupt)
+
+    def _on_interrupt(self, _: int, frame: FrameType | None) -> None:
+        if not frames.is_interruptible(frame):
+            return
+        self._put_off = self._put_off + 1 if frames.is_changing_context(frame) else 0
+        if 0 < self._put_off <= _MOST_PUT_OFF:
+            return
+        self._put_off = 0
+        if self._status.cancelling:
+            if time.monotonic() - self._cancelled_at > _CANCEL_AGAIN:
+                self._cancelled_at = time.monotonic()
+                raise Cancelled
+        elif self._stepper.wants_pause:
+            self._stepper.hold()
+        else:
+            self._stepper.sync_tracer()

@@ -1,0 +1,124 @@
+"""Running the user's code in a namespace that lasts."""
+
+import ast
+import ctypes
+import inspect
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from ddpkit.rank import frames
+from ddpkit.rank.process import summary
+from ddpkit.rank.process.script import run_script
+from ddpkit.rank.process.unpickling import load_into
+from ddpkit.trace import Site
+from ddpkit.wire.messages import Assign, Evaluate, Run
+
+_LONGEST_REPR = 20_000
+_SUMMARIES: dict[str, Callable[[Any], object]] = {
+    "parts": summary.parts,
+    "variables": summary.variables,
+}
+
+
+class Cells:
+    """The namespace of a rank, and the cells and expressions that run in it."""
+
+    def __init__(self, rank: int, world_size: int, device: torch.device) -> None:
+        # As the real __main__, so that pickle finds the classes that cells define.
+        module = sys.modules["__main__"] = types.ModuleType("__main__")
+        self._identity = {"rank": rank, "world_size": world_size}
+        self.namespace: dict[str, Any] = module.__dict__
+        self.namespace.update(
+            self._identity,
+            device=device,
+            torch=torch,
+            dist=dist,
+        )
+        self.namespace["ddpkit"] = sys.modules["ddpkit"]
+
+    def run(self, cell: Run) -> tuple[str | None, Site | None]:
+        """Run a cell, and give the repr of its last expression and the line where it ends."""
+        if cell.script is not None:
+            return None, run_script(cell.script, self.namespace)
+        if cell.function is not None:
+            function = self._load(cell.function)
+            value = frames.enter_user_code(partial(function, **self._arguments(function)))
+            end = _last_line(function)
+        else:
+            assert cell.source is not None
+            value, end = self._execute(cell.source, cell.file)
+        if value is None:
+            return None, end
+        self.namespace["_"] = value
+        shown = str(frames.enter_user_code(partial(repr, value)))
+        return shown if len(shown) <= _LONGEST_REPR else shown[:_LONGEST_REPR] + " …", end
+
+    def evaluate(self, request: Evaluate, frame: types.FrameType | None) -> bytes:
+        # One dict, because a comprehension would not see separate locals.
+        scope = self.namespace if frame is None else self.namespace | frame.f_globals
+        if frame is not None:
+            scope.update(frame.f_locals)
+        code = compile(request.expression.strip(), "<expression>", "eval")
+        value = frames.enter_user_code(partial(eval, code, scope))
+        if request.summary is not None:
+            value = _SUMMARIES[request.summary](value)
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu()
+        try:
+            return bytes(cloudpickle.dumps(value))
+        except Exception as error:
+            raise pickle.PicklingError(
+                f"a {type(value).__name__} cannot be pickled ({error}). Ask for a part of it, or "
+                f"for repr({request.expression})."
+            ) from None
+
+    def assign(self, request: Assign, frame: types.FrameType | None) -> None:
+        for name, value in self._load(request.values).items():
+            if frame is None or not request.in_frame:
+                self.namespace[name] = value
+            elif name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars) or (
+                name in frame.f_code.co_freevars
+            ):
+                frame.f_locals[name] = value
+                if sys.version_info < (3, 13):
+                    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+            else:
+                frame.f_globals[name] = value
+
+    def _execute(self, source: str, file: str) -> tuple[object, Site | None]:
+        tree = ast.parse(source, file)
+        last = tree.body[-1] if tree.body else None
+        silenced = source.rstrip().endswith(";")
+        expression = None
+        if isinstance(last, ast.Expr) and not silenced:
+            tree.body.pop()
+            expression = compile(ast.Expression(last.value), file, "eval")
+        frames.enter_user_code(partial(exec, compile(tree, file, "exec"), self.namespace))
+        value = expression and frames.enter_user_code(partial(eval, expression, self.namespace))
+        return value, Site(file, last.end_lineno or last.lineno, "<module>") if last else None
+
+    def _load(self, data: bytes) -> Any:
+        return load_into(data, self.namespace, keep=self._identity)
+
+    def _arguments(self, function: Any) -> dict[str, int]:
+        try:
+            parameters = inspect.signature(function).parameters
+        except ValueError:
+            return {}
+        return {name: value for name, value in self._identity.items() if name in parameters}
+
+
+def _last_line(function: Any) -> Site | None:
+    code = getattr(function, "__code__", None)
+    if code is None or frames.is_library(code.co_filename):
+        return None
+    line = max(line for _, _, line in code.co_lines() if line)
+    return Site(frames.label(code.co_filename), line, code.co_name)

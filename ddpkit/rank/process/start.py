@@ -1,0 +1,131 @@
+"""From a fresh fork to a rank that is ready for its first cell."""
+
+import faulthandler
+import io
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.journal import ring
+from ddpkit.rank import bugs
+from ddpkit.rank.calls.groups import NEVER
+from ddpkit.rank.cpu import sync_batch_norm
+from ddpkit.rank.guard.peers import PeerChannel
+from ddpkit.rank.process.agent import Agent
+from ddpkit.rank.process.cells import Cells
+from ddpkit.rank.status import Status
+from ddpkit.wire.messages import Ended, Fork
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@dataclass(frozen=True)
+class Descriptors:
+    channel: int
+    stdout: int
+    stderr: int
+    journal: int
+    listener: int
+    inbox: int
+    outboxes: list[int]
+
+
+def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) -> NoReturn:
+    _redirect_output(descriptors)
+    _enter_environment(world, rank, scratch)
+    device = torch.device("cuda", rank) if world.backend == "nccl" else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        sync_batch_norm.enable_on_cpu()
+
+    channel = socket.socket(fileno=descriptors.channel)
+    status = Status(rank, ring.Writer(ring.open_memory(descriptors.journal, rank)), channel)
+    peers = PeerChannel(status, rank, descriptors.inbox, descriptors.outboxes)
+    agent = Agent(world, rank, status, peers, Cells(rank, world.world_size, device))
+    bugs.start_thread(status, "agent", agent.listen, channel)
+
+    _store = rank == 0 and _serve_store(world.port, descriptors.listener)  # while this frame lives
+    if world.join:
+        dist.init_process_group(world.backend, timeout=NEVER)
+    status.tell(Ended(cell=0))
+    with bugs.reporting(status):
+        agent.run_cells()
+    os._exit(1)
+
+
+def _serve_store(port: int, listener: int) -> dist.TCPStore:
+    """Serve torch's store on a socket that is bound to loopback, where it would bind to all."""
+    serve = partial(
+        dist.TCPStore,
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener,
+    )
+    try:
+        return serve()
+    except NotImplementedError:  # in torch 2.6, only the older server takes a socket
+        return serve(use_libuv=False)
+
+
+def _redirect_output(descriptors: Descriptors) -> None:
+    """Send output to the world by descriptor, so that C++ and child processes are heard too."""
+    for name, number, pipe in ("stdout", 1, descriptors.stdout), ("stderr", 2, descriptors.stderr):
+        os.dup2(pipe, number)
+        os.close(pipe)
+        raw = io.BufferedWriter(io.FileIO(number, "w", closefd=False))
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True))
+    faulthandler.enable(all_threads=False)
+
+
+def _enter_environment(world: Fork, rank: int, scratch: str) -> None:
+    os.environ.clear()
+    os.environ.update(world.environ)
+    os.environ.update(_as_under_torchrun(world, rank))
+    os.environ.update(
+        GLOO_SOCKET_IFNAME=_LOOPBACK,
+        NCCL_SOCKET_IFNAME=_LOOPBACK,
+        # Torch must not kill a rank that the user is holding.
+        TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
+        TORCH_NCCL_ENABLE_MONITORING="0",
+    )
+    os.environ.pop("TORCH_NCCL_BLOCKING_WAIT", None)
+    os.chdir(world.cwd)
+    sys.path[:] = world.sys_path
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Killed DataLoader workers leave their sockets behind; the fork server removes this folder.
+    multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
+
+    # Forks would otherwise all draw the same numbers.
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
+        torch.set_num_threads(int(threads))
+
+
+def _as_under_torchrun(world: Fork, rank: int) -> dict[str, str]:
+    values = {
+        **dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], rank),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], world.world_size),
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": world.port,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,1 @@
+"""Stopping a rank: pauses, steps, faults and the sleep that a world can skip."""

@@ -1,0 +1,46 @@
+"""Watching the user's lines go by. It slows Python down, so it is on only while it is needed."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ddpkit.rank import bugs, frames
+from ddpkit.rank.status import Status
+
+
+class LineTracer:
+    """Calls `at_line` before each line. Only the cell's own thread can start or stop it."""
+
+    def __init__(self, status: Status, at_line: Callable[[FrameType], None]) -> None:
+        self.active = False
+        self._status = status
+        self._at_line = at_line
+
+    def start(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self.active = True
+            for frame in frames.cell_frames(sys._getframe()):
+                frame.f_trace = self._trace(frame, "call", None)
+            sys.settrace(self._trace)
+
+    def stop(self) -> None:
+        if self.active and threading.current_thread() is threading.main_thread():
+            self.active = False
+            sys.settrace(None)
+
+    def _trace(self, frame: FrameType, event: str, arg: Any) -> Any:
+        file = frame.f_code.co_filename
+        # "<string>" is generated code, such as the __init__ of one of ddpkit's own dataclasses.
+        if frames.is_library(file) or file == "<string>":
+            return None
+        if event == "line":
+            try:
+                self._at_line(frame)
+            except BaseException as error:
+                self.active = False  # Python drops a trace function that raises
+                if isinstance(error, Exception) and bugs.is_accidental(error):
+                    bugs.report(self._status, error)
+                raise
+        return self._trace

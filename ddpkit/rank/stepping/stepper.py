@@ -1,0 +1,249 @@
+"""Where a rank stops: pauses, steps, delays and the other faults."""
+
+import math
+import os
+import random
+import signal
+import sys
+import time
+from dataclasses import replace
+from types import FrameType
+from typing import Literal
+
+from typing_extensions import assert_never
+
+from ddpkit.journal import ring
+from ddpkit.rank import frames
+from ddpkit.rank.calls.ledger import Call, Ledger
+from ddpkit.rank.calls.origin import acts_for_main
+from ddpkit.rank.guard.lookahead import Lookahead
+from ddpkit.rank.status import Status
+from ddpkit.rank.stepping.lines import LineTracer
+from ddpkit.trace import Collective, Site, Span, user_site
+from ddpkit.trace.faults import Fault, Place
+from ddpkit.wire.messages import Advance, FaultFired, SpanEnded, Stopped, StopPoint
+
+
+class InjectedError(RuntimeError):
+    """Raised by a planted fault."""
+
+
+class Stepper:
+    """Decides before each call, and each watched line, whether the rank stops there.
+
+    The agent's thread calls `set_advance`, `wake`, `plant` and `remove`; the cell's, the rest.
+    """
+
+    def __init__(self, status: Status, ledger: Ledger, lookahead: Lookahead) -> None:
+        self.wants_pause = False  # as soon as possible, not only before a collective
+        self._status = status
+        self._ledger = ledger
+        self._lookahead = lookahead
+        self._lines = LineTracer(status, self._at_line)
+        self._main_file = ""
+        self._advance = Advance("resume")
+        self._permit = False  # one collective may pass
+        self._held = False
+        self._sleeps = 0
+        self._woken = 0
+        self._sleep_fault: Fault | None = None
+        self._faults: dict[Fault, random.Random] = {}
+
+    def set_advance(self, advance: Advance) -> None:
+        with self._status.lock:
+            self._advance = advance
+            self.wants_pause = advance.how == "pause" and not self._held
+            self._permit = self._held and advance.how == "step"
+            if self._held and advance.how != "pause":
+                self._held = False
+                self._status.publish(ring.RUNNING)
+            elif self.wants_pause and self._status.activity in (ring.DELAYED, ring.SLEEPING):
+                self._status.publish(ring.RUNNING)
+            self._status.changed.notify_all()
+
+    def wake(self, sleep_id: int) -> None:
+        with self._status.lock:
+            self._woken = max(self._woken, sleep_id)
+            if sleep_id == self._sleeps and self._status.activity in (ring.DELAYED, ring.SLEEPING):
+                self._status.publish(ring.RUNNING)
+            self._status.changed.notify_all()
+
+    def plant(self, fault: Fault) -> None:
+        self._faults = self._faults | {fault: random.Random(f"{fault.seed} {fault.rank}")}
+
+    def remove(self, fault: Fault) -> None:
+        with self._status.lock:
+            self._faults = {other: rng for other, rng in self._faults.items() if other != fault}
+            if fault == self._sleep_fault:
+                self.wake(self._sleeps)
+
+    def begin_cell(self, file: str, paused: bool) -> None:
+        """Get ready for a cell. A pause that was asked of the idle rank applies to it."""
+        self._main_file = file
+        self._permit = self.wants_pause = False
+        if paused:
+            self._advance = Advance("step")
+
+    def end_cell(self) -> None:
+        self._lines.stop()
+        self._advance, self.wants_pause = Advance("resume"), False
+
+    @property
+    def needs_tracer(self) -> bool:
+        """The cell's thread has yet to start watching lines."""
+        return self._watches_lines() and not self._lines.active
+
+    def sync_tracer(self) -> None:
+        if self._watches_lines():
+            self._lines.start()
+        else:
+            self._lines.stop()
+
+    def admit(self, call: Call, mid_batch: bool = False) -> bool:
+        """Stop before `call` for as long as need be. False if it is to be skipped."""
+        if (self._advance.how == "resume" and not self._faults) or not acts_for_main():
+            return True
+        upcoming = self._ledger.upcoming(call)
+        in_one_step = mid_batch and self._advance.how != "run to"
+        if not in_one_step and self._stops_before(call, upcoming):
+            self.hold(upcoming)
+        self._permit = False
+        for fault in self._faults:
+            place, site = fault.place, upcoming.site
+            if place.line is None:
+                due = place.is_call(upcoming)
+            else:
+                due = fault.kind == "skip" and site is not None and self._is_at(place, site)
+            if due:
+                self._fire(fault, upcoming)
+                self._permit = False
+                if fault.kind == "skip":
+                    return False
+        return True
+
+    def hold(self, upcoming: Collective | None = None) -> None:
+        """Stay paused until the world says otherwise."""
+        status, start = self._status, time.monotonic()
+        with status.lock:
+            self._held, self.wants_pause = True, False
+            site = self._stop(ring.PAUSED, self._stop_point(upcoming))
+            try:
+                status.block(lambda: not self._held)
+            finally:
+                self._held = False
+                self._move_on("paused", start, site)
+
+    def breakpoint(self, *args: object, **kwargs: object) -> None:
+        if self._status.in_rank_process and acts_for_main():
+            self._advance = Advance("step")
+            self.hold()
+
+    def sleep(self, seconds: float) -> None:
+        if self._status.in_rank_process and acts_for_main():
+            self._sleep("sleep", seconds, None)
+        else:
+            time.sleep(seconds)
+
+    def _stops_before(self, call: Call, upcoming: Collective) -> bool:
+        advance = self._advance
+        if advance.how == "run to divergence":
+            return upcoming.seq is None or not self._lookahead.all_agree(call, upcoming.seq)
+        if advance.how == "run to":
+            return (
+                advance.place is not None
+                and not advance.place.line
+                and advance.place.is_call(upcoming)
+            )
+        return advance.how in ("pause", "step") and not self._permit
+
+    def _watches_lines(self) -> bool:
+        advance = self._advance
+        if advance.how == "step line" or (advance.place and advance.place.line):
+            return True
+        return any(fault.place.line and fault.kind != "skip" for fault in self._faults)
+
+    def _at_line(self, frame: FrameType) -> None:
+        if not self._status.in_rank_process:
+            return
+        site, advance = frames.site_of(frame), self._advance
+        if advance.how == "step line" or (advance.place and self._is_at(advance.place, site)):
+            self.hold()
+        for fault in self._faults:
+            if fault.kind != "skip" and self._is_at(fault.place, site):
+                self._fire(fault, None)
+
+    def _is_at(self, place: Place, site: Site) -> bool:
+        return place.is_line(site.file, site.line, self._main_file)
+
+    def _fire(self, fault: Fault, upcoming: Collective | None) -> None:
+        with self._status.lock:
+            if (rng := self._faults.get(fault)) is None:
+                return
+            if not fault.every:
+                self.remove(fault)
+        now = time.monotonic()
+        span = Span(kind="fault", start=now, end=now, site=user_site(_stack()), label=fault.kind)
+        self._status.tell(FaultFired(fault, span, _stack()))
+        match fault.kind:
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "exception":
+                raise InjectedError(f"planted: {fault}")
+            case "hang":
+                self._sleep("delayed", math.inf, upcoming, fault)
+            case "delay":
+                seconds = fault.seconds if fault.seed is None else rng.uniform(0, fault.seconds)
+                self._sleep("delayed", seconds, upcoming, fault)
+            case "skip":
+                pass  # `admit` leaves the call out
+            case _:
+                assert_never(fault.kind)
+
+    def _sleep(
+        self,
+        kind: Literal["delayed", "sleep"],
+        seconds: float,
+        upcoming: Collective | None,
+        fault: Fault | None = None,
+    ) -> None:
+        """Sleep on the world's clock, which says when to wake."""
+        status, began = self._status, time.monotonic()
+        with status.lock:
+            self._sleeps += 1
+            self._sleep_fault, sleep_id = fault, self._sleeps
+            stop_point = replace(
+                self._stop_point(upcoming),
+                sleep_id=sleep_id,
+                sleep_began=began,
+                sleep_seconds=seconds,
+            )
+            while self._woken < sleep_id:
+                if self.wants_pause:
+                    self.hold(upcoming)
+                    continue
+                start = time.monotonic()
+                site = self._stop(ring.ACTIVITIES.index(kind), stop_point)
+                try:
+                    status.block(lambda: status.activity == ring.RUNNING)
+                finally:
+                    self._move_on(kind, start, site)
+
+    def _stop_point(self, upcoming: Collective | None) -> StopPoint:
+        groups = {upcoming.group: self._ledger.members[upcoming.group]} if upcoming else {}
+        return StopPoint(_stack(), upcoming, groups)
+
+    def _stop(self, activity: int, stop_point: StopPoint) -> Site | None:
+        self._status.publish(activity, note=self._status.journal.write_note(stop_point))
+        self._status.tell(Stopped())
+        return user_site(stop_point.stack)
+
+    def _move_on(
+        self, kind: Literal["paused", "delayed", "sleep"], start: float, site: Site | None
+    ) -> None:
+        self._status.publish(ring.RUNNING)
+        self._status.tell(SpanEnded(Span(kind=kind, start=start, end=time.monotonic(), site=site)))
+        self.sync_tracer()
+
+
+def _stack() -> tuple[Site, ...]:
+    return frames.stack(sys._getframe()) or frames.stack(frames.main_frame())

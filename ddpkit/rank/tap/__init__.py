@@ -1,0 +1,1 @@
+"""The tap of a world: it can hold, skip and cancel the calls that it sees."""

@@ -1,0 +1,236 @@
+"""A call's way from being issued, through the back end, to being waited for."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddpkit.journal.ring import ANY_CALL, HELD, RUNNING, STARTED, WAITING
+from ddpkit.rank import bugs, internals
+from ddpkit.rank.calls.ledger import NEAR_DEADLINE, Call, Ledger
+from ddpkit.rank.calls.origin import acts_for_main
+from ddpkit.rank.guard.peers import PeerChannel
+from ddpkit.rank.guard.votes import Guard
+from ddpkit.rank.status import Cancelled, Status
+from ddpkit.trace.words import name_ranks
+
+
+class CallLauncher:
+    """Issues calls, hands them to the back end when they may go, and waits for them."""
+
+    def __init__(self, status: Status, peers: PeerChannel, guarded: bool) -> None:
+        self.status = status
+        self.ledger = Ledger(status.journal, status.changed)
+        self.guarded = guarded
+        self._peers = peers
+        self.guard = Guard(peers, self.ledger, self._release)
+        self.failed_wait: tuple[BaseException, int] | None = None  # the latest, and its call's id
+        self._side_threads: set[threading.Thread] = set()
+        self._threads_seen: tuple[list[threading.Thread], bool] = ([], False)  # for these threads
+        internals.wrap_future_wait(self._wait_for_future)
+
+    def issue(self, call: Call, started: bool) -> None:
+        """Record the call, and leave its launch to the caller, who holds the lock."""
+        if self.ledger.is_full:
+            self._as_waiting(ANY_CALL, False, self.status.block, lambda: not self.ledger.is_full)
+        if self.guard.frozen or self.status.cancelling:
+            self.status.block(lambda: not self.guard.frozen)
+        if not acts_for_main():
+            self._side_threads.add(threading.current_thread())
+            self._threads_seen = ([], False)
+        self.ledger.issue(call, started)
+
+    def submit(self, call: Call, guarded: bool = False) -> None:
+        """Issue and launch. A call that moves no data can be `guarded` in either mode."""
+        with self.status.lock:
+            self.issue(call, started=not (guarded or self.guarded))
+            if call.state == HELD:
+                self.guard.hold(call)
+                return
+        self._launch(call)
+
+    def wait(self, call: Call, timeout: float | None = None) -> None:
+        if call.state <= STARTED:
+            call.blocked_at = call.blocked_at or time.monotonic()
+            deadline = timeout is not None and timeout <= NEAR_DEADLINE
+            self._as_waiting(call.id, deadline, self._await, call, timeout)
+        if call.error:
+            self.failed_wait = (call.error, call.id)
+            raise call.error
+
+    def future(self, call: Call) -> torch.futures.Future[Any]:
+        pending: torch.futures.Future[Any] = torch.futures.Future()
+        with self.status.lock:
+            if call.work is not None:
+                return call.work.get_future()
+            if call.done:
+                _resolve(pending, call)
+            else:
+                call.futures.append(pending)
+        # An exception set on a Python future reaches C++ as a value, and crashes DDP's reducer.
+        return pending.then(lambda kept: kept.wait())
+
+    def cancel_held(self) -> list[Call]:
+        """Take back every held call. The caller holds the lock."""
+        self.guard.forget()
+        held = [call for call in self.ledger.unfinished.values() if call.state == HELD]
+        for call in reversed(held):  # so that at every moment the journal shows a whole queue
+            self.ledger.cancel(call)
+            self._in_background(_resolve_futures, call)
+        return held
+
+    def finish(self, call: Call, error: Exception | None = None) -> None:
+        with self.status.lock:
+            if call.state <= STARTED:
+                self.ledger.finish(call, error)
+
+    def _as_waiting(
+        self, awaited: int, deadline: bool, wait: Callable[..., object], *args: Any
+    ) -> None:
+        """Call `wait`, and show the world that the rank is waiting meanwhile."""
+        if not acts_for_main():
+            wait(*args)
+            return
+        self.status.publish(WAITING, awaited=awaited, may_wake=deadline or self._has_user_threads())
+        try:
+            wait(*args)
+        finally:
+            self.status.publish(RUNNING)
+
+    def _has_user_threads(self) -> bool:
+        """Another of the user's threads could yet issue the call that frees this rank."""
+        threads, (known, answer) = threading.enumerate(), self._threads_seen
+        if threads != known:
+            with self.status.lock:
+                answer = any(not t.daemon or t in self._side_threads for t in threads[1:])
+                self._threads_seen = (threads, answer)
+        return answer
+
+    def _await(self, call: Call, timeout: float | None) -> None:
+        if call.state == HELD:
+            self._peers.poll(lambda: call.state != HELD)
+        launched = call.work is not None and call.state == STARTED
+        if call.blocking and launched and not self.status.cancelling:
+            self._watch(call)
+        else:
+            self._await_others(call, timeout)
+
+    def _await_others(self, call: Call, timeout: float | None) -> None:
+        """Wait for another thread to launch the call, or to see it finish."""
+
+        def is_ours_to_watch() -> bool:
+            # A blocking call has no watcher: its own thread waits for the back end.
+            return call.blocking and call.work is not None and not call.done
+
+        with self.status.lock:
+            try:
+                ready = self.status.block(lambda: call.done or is_ours_to_watch(), timeout)
+            except Cancelled:
+                if is_ours_to_watch():
+                    self._in_background(self._watch, call)
+                raise
+        if not ready:
+            error = RuntimeError(self._overdue(call, timeout or 0))
+            self.failed_wait = (error, call.id)
+            raise error
+        if not call.done:
+            self._watch(call)
+
+    def _overdue(self, call: Call, timeout: float) -> str:
+        record = call.description.record
+        if record.op == "monitored_barrier":
+            absent = name_ranks(self.guard.absent(call)).capitalize()
+            waiter = f"[Rank {record.rank}]"
+            return f"{waiter}: {absent} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms"
+        return f"Operation timed out! {record.op} did not finish in {timeout * 1000:.0f} ms"
+
+    def _release(self, call: Call) -> None:
+        self._launch(call)
+        self.status.changed.notify_all()
+
+    def _launch(self, call: Call) -> None:
+        assert call.launch is not None
+        try:
+            work = call.launch(call.peer)
+        except Exception as error:
+            work = None
+            self.finish(call, error)
+        call.work = work
+        if work is None:
+            self.finish(call)
+            if call.futures:
+                self._in_background(_resolve_futures, call)
+        elif not call.blocking:
+            self._watch_in_background(call, work)
+
+    def _watch_in_background(self, call: Call, work: Any) -> None:
+        launching_thread = threading.get_ident()
+
+        def on_done(future: Any) -> None:
+            if call.futures and threading.get_ident() == launching_thread:
+                self._in_background(self._watch, call, future)  # the user's callbacks may block
+            else:
+                with bugs.reporting(self.status):  # torch would only log it
+                    self._watch(call, future)
+
+        try:
+            future = None if call.description.point_to_point else work.get_future()
+        except RuntimeError:  # not every Work of gloo has a future
+            future = None
+        if future is None:
+            self._in_background(self._watch, call)
+        else:
+            future.add_done_callback(on_done)
+
+    def _watch(self, call: Call, future: Any = None) -> None:
+        assert call.work is not None
+        wait = call.work.wait if future is None else future.value
+        try:
+            wait()
+        except Exception as error:
+            self.finish(call, error)
+        else:
+            if call.description.record.op == "recv" and call.peer < 0:
+                source = call.description.group.members[internals.source_rank(call.work)]
+                with self.status.lock:
+                    self.ledger.choose_source(call, source)
+            self.finish(call)
+        if call.futures:
+            _resolve_futures(call)
+
+    def _wait_for_future(self, wait: Callable[[Any], Any], future: Any) -> Any:
+        """Wait for a future as for any unfinished call, since it does not say which it is."""
+
+        def is_over() -> bool:
+            return future.done() or not self.ledger.unfinished
+
+        if not future.done() and self.ledger.unfinished and self.status.in_rank_process:
+            future.add_done_callback(self._notify)
+            with self.status.lock:
+                self._as_waiting(ANY_CALL, False, self.status.block, is_over)
+        return wait(future)
+
+    def _in_background(self, work: Callable[..., object], *args: object) -> None:
+        bugs.start_thread(self.status, "watch", work, *args)
+
+    def _notify(self, _: object) -> None:
+        with self.status.lock:
+            self.status.changed.notify_all()
+
+
+def _resolve_futures(call: Call) -> None:
+    while call.futures:
+        _resolve(call.futures.pop(), call)
+
+
+def _resolve(pending: torch.futures.Future[Any], call: Call) -> None:
+    try:
+        if call.error:
+            raise call.error
+        value = [] if call.work is None else call.work.get_future().value()
+    except Exception as error:
+        pending.set_exception(error)
+    else:
+        pending.set_result(value)

@@ -1,0 +1,88 @@
+"""The Work that an asynchronous call returns, whether or not the back end has it yet."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.rank import internals
+from ddpkit.rank.calls.ledger import Call
+from ddpkit.rank.tap.launcher import CallLauncher
+
+_MOST_KEPT = 4096
+
+
+class DeferredWork(dist.Work):
+    """A Work for a call that the back end may not have been given yet.
+
+    C++ holds only the base of this object: if Python collects the rest, `wait` never returns. So it
+    is kept whole until someone has waited for it or taken its future, and after that as an empty
+    shell, which holds no tensor, in case C++ waits for it twice.
+    """
+
+    _unclaimed: ClassVar[OrderedDict[int, "DeferredWork"]] = OrderedDict()
+    _shells: ClassVar[deque["DeferredWork"]] = deque(maxlen=_MOST_KEPT)
+
+    def __init__(self, launcher: CallLauncher, call: Call) -> None:
+        super().__init__()
+        self._launcher = launcher
+        self._call: Call | None = call
+        self._unclaimed[id(self)] = self
+        if len(self._unclaimed) > _MOST_KEPT:
+            self._unclaimed.popitem(last=False)
+
+    def __del__(self) -> None:
+        if self._call is not None and self._call.done:
+            self._call = None
+        self._shells.append(self)  # Python runs __del__ only once
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        self._unclaimed.pop(id(self), None)
+        if self._call is not None:
+            self._launcher.wait(self._call, timeout.total_seconds() or None)
+        return True
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        self._unclaimed.pop(id(self), None)
+        return self._launcher.future(self._live)
+
+    def is_completed(self) -> bool:
+        return self._live.done
+
+    def is_success(self) -> bool:
+        return self._live.error is None
+
+    def exception(self) -> Exception | None:
+        return self._live.error
+
+    def result(self) -> list[torch.Tensor]:
+        work = self.real()
+        return [] if work is None else work.result()
+
+    def source_rank(self) -> int:
+        return self._live.description.group.members.index(self._live.peer)
+
+    def real(self) -> dist.Work | None:
+        """The back end's own Work, once it has finished."""
+        self.wait()
+        return self._live.work
+
+    @property
+    def _live(self) -> Call:
+        assert self._call is not None
+        return self._call
+
+
+internals.alias_source_rank(DeferredWork)
+
+
+def hand_over_real_work(
+    original: Callable[..., None], reducer: Any, work: Any, static_world_size: bool
+) -> None:
+    """Give Join's reducer the back end's own Work, because it reads the result from C++."""
+    if isinstance(work, DeferredWork) and not static_world_size:
+        work = work.real()
+    original(reducer, work, static_world_size)

@@ -1,0 +1,1 @@
+"""The dumps of PyTorch's Flight Recorder to a Trace."""

@@ -1,0 +1,114 @@
+"""Builds the Trace of a job from its ranks' dumps."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ddpkit.readers import limits
+from ddpkit.readers.flight_recorder.dump import Dump
+from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Trace
+from ddpkit.trace.storage import read_text
+
+_MOST_SOURCE_BYTES = 1 << 20
+
+
+def trace_of_dumps(dumps: Mapping[int, Dump], logs: Trace) -> Trace:
+    """The dumps give the ranks. `logs` is what the logs beside them add."""
+    assert logs.evidence is not None
+    listed = {name: ranks for dump in dumps.values() for name, ranks in dump.members.items()}
+    sizes = {name: size for dump in dumps.values() for name, size in dump.sizes.items()}
+    users: dict[str, list[int]] = defaultdict(list)
+    for rank, dump in sorted(dumps.items()):
+        for group in {*dump.last_seq, *(call.group for call in dump.calls)}:
+            users[group].append(rank)
+
+    known = 1 + max(*dumps, 0, *(rank for ranks in listed.values() for rank in ranks))
+    size = len(listed.get(DEFAULT_GROUP, ())) or sizes.get(DEFAULT_GROUP)
+    if size is None and users.keys() <= {DEFAULT_GROUP}:
+        size = len(listed.get("", ()))  # gloo's entry, which any new_group overwrites
+    world_size = size if size and known <= size <= limits.RANKS else None
+    everyone = tuple(range(world_size or known))
+    groups = {name: listed.get(name) or tuple(ranks) for name, ranks in users.items()}
+    groups[DEFAULT_GROUP] = everyone
+    guessed = [n for n in users if n not in listed and sizes.get(n) != len(groups[n])]
+
+    issued_by_all = {
+        name: min((dumps[m].last_seq.get(name, 0) for m in members if m in dumps), default=0)
+        for name, members in groups.items()
+    }
+    ranks = tuple(
+        _dumped_rank(dumps[rank], groups, issued_by_all)
+        if rank in dumps
+        else RankSnapshot.unrecorded(rank)
+        for rank in everyone
+    )
+    return Trace(
+        origin="dump",
+        world_size=world_size,
+        ranks=ranks,
+        groups=groups,
+        backend=next((dump.backend for dump in dumps.values() if dump.backend), None),
+        timeouts=logs.timeouts,
+        sources={**logs.sources, **dict(_unchanged_sources(ranks))},
+        evidence=replace(
+            logs.evidence,
+            dumped=tuple(sorted(dumps)),
+            guessed_groups=tuple(name for name in guessed if name != DEFAULT_GROUP),
+        ),
+    )
+
+
+def _dumped_rank(
+    dump: Dump, groups: Mapping[str, Sequence[int]], issued_by_all: Mapping[str, int]
+) -> RankSnapshot:
+    turns: Counter[object] = Counter()
+    calls = []
+    for call in dump.calls:
+        if call.seq is not None:
+            timed_out = call.seq > issued_by_all[call.group] and _may_have_timed_out(call, dump)
+            calls.append(replace(call, state="failed") if timed_out else call)
+        # Earlier sends may have left the ring, so only unfinished ones can be paired by turn.
+        elif call.unfinished and call.peer is not None and call.peer < len(groups[call.group]):
+            turns[channel := (call.group, call.op, call.peer)] += 1
+            calls.append(replace(call, peer=groups[call.group][call.peer], turn=turns[channel]))
+    head = next((call for call in calls if call.state != "finished"), None)
+    return RankSnapshot(
+        rank=dump.rank,
+        state="waiting" if head else "unknown",
+        on_record="calls",
+        site=head.site if head else None,
+        awaiting=(head.id,) if head else (),
+        may_wake=True,  # the call may be asynchronous
+        collectives=tuple(calls),
+        dropped=dump.dropped,
+        last_seq=dump.last_seq,
+    )
+
+
+def _may_have_timed_out(call: Collective, dump: Dump) -> bool:
+    """Gloo retires a call that timed out like one that finished. Only its age can rule that out."""
+    if dump.backend != "gloo" or call.unfinished:
+        return False
+    if dump.written_at is None or not call.issued_at or not call.timeout:
+        return True
+    # One rank's timeout breaks the connection, which ends its peers' calls a little early.
+    return dump.written_at - call.issued_at > call.timeout / 2
+
+
+def _unchanged_sources(ranks: Iterable[RankSnapshot]) -> Iterator[tuple[str, str]]:
+    """The user's files, if they are on this machine and older than the calls that name them."""
+    latest = {
+        call.site.file: call.issued_at or 0
+        for rank in ranks
+        for call in rank.collectives
+        if call.site and call.site.file.endswith(".py")
+    }
+    for file, issued_at in latest.items():
+        try:
+            status = (path := Path(file)).stat()
+            small = path.is_file() and status.st_size < _MOST_SOURCE_BYTES
+            if path.is_absolute() and small and status.st_mtime < issued_at:
+                yield file, read_text(path)
+        except (OSError, ValueError):
+            continue

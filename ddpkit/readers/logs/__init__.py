@@ -1,0 +1,1 @@
+"""Logs to a Trace: text to chunks, chunks to messages, messages to segments, segments to runs."""

@@ -1,0 +1,85 @@
+"""Python's tracebacks, and the stack that NCCL's watchdog prints."""
+
+from __future__ import annotations
+
+import re
+
+from ddpkit.readers.logs.grammar import (
+    CallStack,
+    Frame,
+    Grammar,
+    Hit,
+    TracebackEdge,
+)
+from ddpkit.readers.names import rank_number
+from ddpkit.trace import Site
+from ddpkit.trace.stacks import frame_at, known_function
+
+TRACEBACKS = Grammar()
+
+_RANK_TAG = re.compile(r"rank(\d{1,9})\]:(?:Original)?[FT]?\Z")
+# The source line is trusted only when the next frame, or the error, follows it at once.
+_FUNCTION_AND_CODE = re.compile(
+    r"""\s*(?P<function>[\w<>]+)?[ ]*\n(?P<tag>\[rank\d+\]:|)[ ]*(?P<code>\S.*)\n
+    (?:(?P=tag)[ ~^]+\n)?(?P=tag)[ ]*(?:File[ ]|[\w.]+Error\b)""",
+    re.VERBOSE,
+)
+
+
+def _rank_before(hit: Hit) -> int | None:
+    start = hit.match.start()
+    tag = _RANK_TAG.search(hit.chunk.text, max(0, start - 24), start)
+    return rank_number(tag[1]) if tag else None
+
+
+@TRACEBACKS.message('.py", line', r"raceback \(most recent call last\)")
+def _traceback(hit: Hit) -> TracebackEdge:
+    return TracebackEdge(_rank_before(hit))
+
+
+@TRACEBACKS.message(
+    '.py\\", line', r'ile \\?"+ (?P<file>[^"]{1,500}?) \\?"+, line (?P<line>\d{1,9}), in'
+)
+def _frame(hit: Hit) -> Frame:
+    site = frame_at(hit["file"], int(hit["line"]), known_function(hit.chunk.text, hit.match.end()))
+    if site.library:
+        return Frame(_rank_before(hit), site)
+    file = hit.chunk.unwrapped(*hit.match.span("file"))
+    end = hit.match.end()
+    rest = _FUNCTION_AND_CODE.match(hit.chunk.verbatim(end - 1, end + 400), 1)
+    function, code = (rest["function"] or "", rest["code"]) if rest else ("", "")
+    return Frame(_rank_before(hit), Site(file, site.line, function), code)
+
+
+@TRACEBACKS.message(
+    "Error:",
+    r"""rank(?P<rank>\d{1,9})\]: (?!raise|except|Exception raised)
+    (?P<name> [\w.]{0,80}? (?:Error|Exception|Interrupt|StopIteration) ) (?![(),.=])""",
+)
+def _error_on_rank(hit: Hit) -> TracebackEdge:
+    message = ""
+    if hit.chunk.text.startswith(":", hit.match.end()):
+        message = re.split(r"\[rank\d+\]:", hit.chunk.rest_of_line(hit.match.end(), 200))[0]
+    return TracebackEdge(rank_number(hit["rank"]), (hit["name"] + message)[:160].strip())
+
+
+@TRACEBACKS.message("Error:", r"Error:")
+def _error(hit: Hit) -> TracebackEdge:
+    return TracebackEdge(None, "an error")
+
+
+_STACK_FRAME = re.compile(r"#(\d{1,3})([^#]{1,200}?)from([^#]{1,500}?):(\d{1,18})")
+_GAP = 200  # what a line's prefix can take up between two frames
+
+
+@TRACEBACKS.message("of the failed collective", r"Stack trace of the failed collective:")
+def _call_stack(hit: Hit) -> CallStack:
+    chunk, end = hit.chunk, hit.match.end()
+    stack: list[Site] = []
+    while frame := _STACK_FRAME.search(chunk.text, end, end + _GAP + 750):
+        if int(frame[1]) != len(stack) or frame.start() > end + _GAP:
+            break
+        line = chunk.number_at(*frame.span(4))
+        stack.append(frame_at(chunk.unwrapped(*frame.span(3)), line, frame[2]))
+        end = frame.end()
+    return CallStack(hit.tags, tuple(stack))

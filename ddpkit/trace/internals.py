@@ -1,0 +1,16 @@
+"""The private files and functions of PyTorch that ddpkit recognises in a stack.
+
+They stand apart from `rank/internals.py` because logs and dumps are read without torch.
+tests/integration/test_internals.py checks each one.
+"""
+
+DDP_FILE = "nn/parallel/distributed.py"
+JOIN_FILE = "algorithms/join.py"
+SYNC_BATCH_NORM_FILE = "nn/modules/_functions.py"
+C10D_FILE = "distributed_c10d.py"
+
+BACKWARD_FRAME = "_engine_run_backward"
+BUFFER_SYNC_FRAME = "_sync_buffers"
+BUCKET_REBUILD_FRAME = "_pre_forward"
+MODULE_CALL_FRAMES = ("_call_impl", "_wrapped_call_impl")
+COMPILER_FRAMES = ("_fn", "_inner")  # the wrappers of torch.compile and torch.compiler.disable

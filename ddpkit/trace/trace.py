@@ -1,0 +1,39 @@
+"""A whole job in one record, whatever its source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ddpkit.trace.display import Displayed
+from ddpkit.trace.evidence import Evidence
+from ddpkit.trace.records import Expiry, RankSnapshot, Timeout
+
+# Only a live trace shows all ranks at one moment, on one clock. In the others, each rank wrote its
+# part when it could.
+Origin = Literal["live", "recording", "dump", "log"]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Trace(Displayed, view="trace"):
+    """A whole world at one moment, with its recent history."""
+
+    origin: Origin = "live"
+    world_size: int | None
+    ranks: tuple[RankSnapshot, ...]  # indexed by rank
+    groups: Mapping[str, tuple[int, ...]]  # members, in the order of their group ranks
+    backend: str | None = None
+    mode: Literal["guard", "observe"] | None = None
+    now: float | None = None
+    since: float | None = None  # the latest run or cancel; what finished before it is past
+    timeout: float | None = None
+    notes: tuple[str, ...] = ()  # on how it was read
+    timeout_in: float | None = None  # until the oldest unfinished call times out
+    clock_running: bool = False
+    timeouts: tuple[Timeout, ...] = ()
+    expiries: tuple[Expiry, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)  # text by Site.file
+    evidence: Evidence | None = None  # only from logs and dumps
+
+    @property
+    def recorded(self) -> bool:
+        return self.origin == "recording"

@@ -1,0 +1,65 @@
+"""Every kind of hang that people report, its fixed twin, and correct programs that look wrong.
+
+A buggy program's docstring starts with the expected kind and culprits, and `# ranks 1,2` marks a
+line that the finding must show for just those ranks. `--fixed` makes it the twin. The programs
+named `using_*` each plant a hang in one feature of torch, or in one framework.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import ddpkit
+from tests.integration.corpus.verdicts import assert_clean, assert_verdict
+
+PROGRAMS = sorted((Path(__file__).parent / "programs").glob("*.py"))
+CORRECT = [path for path in PROGRAMS if path.stem.startswith("correct_")]
+BUGGY = [path for path in PROGRAMS if path not in CORRECT and path.stem != "job"]
+
+# What a report must say, in the user's terms.
+WORDS = {
+    "accumulation_out_of_step": "no_sync",
+    "caught_error": "rank 1 began the next forward without this backward",
+    "extra_barrier": "seq 2, where the ranks fell out of step",
+    "hidden_buffer_broadcast": "call model.module(...)",
+    "skipped_sync_batch_norm": "skipped a SyncBatchNorm layer",
+    "stuck_data_loader": "the wait is for a batch",
+    "unused_expert": "find_unused_parameters=True",
+    "using_accelerate": "inside accelerate.",
+    "using_ddp_join": "Join stands in for DDP's own collectives",
+    "using_dtensor": "inside DTensor",
+    "using_fsdp2": "inside FSDP",
+    "using_lightning": "inside lightning.",
+    "validation_on_rank_0": "gradient bucket 0 of iteration 3",
+}
+
+
+def each(paths):
+    return pytest.mark.parametrize("program", paths, ids=lambda path: path.stem)
+
+
+def launch(program, *args):
+    if "fully_shard" in program.read_text() and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on the CPU")
+    nproc = 3 if program.stem.startswith("using_") else 4  # each rank imports the framework
+    return ddpkit.launch(program, nproc, args, backend="gloo", fast_forward=True)
+
+
+@each(BUGGY)
+def test_the_bug_is_named_with_its_rank_and_line(program):
+    with launch(program) as world:
+        report = assert_verdict(world, program)
+    assert WORDS.get(program.stem, "") in " ".join(repr(report).split())
+
+
+@each(BUGGY)
+def test_its_fixed_twin_has_no_finding(program):
+    with launch(program, "--fixed") as world:
+        assert_clean(world)
+
+
+@each(CORRECT)
+def test_a_correct_program_has_no_finding(program):
+    with launch(program) as world:
+        assert_clean(world)

@@ -1,0 +1,147 @@
+"""Each private PyTorch name that ddpkit leans on, so that a release that changes one fails here."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpkit.rank import internals
+from ddpkit.rank.calls.operators import all_operators
+from ddpkit.trace import internals as frames
+from ddpkit.trace import ops
+
+NAMES = [
+    (torch.autograd.graph, frames.BACKWARD_FRAME),
+    (DistributedDataParallel, frames.BUFFER_SYNC_FRAME),
+    (DistributedDataParallel, frames.BUCKET_REBUILD_FRAME),
+    (DistributedDataParallel, "_post_forward"),
+    (DistributedDataParallel, "_remove_autograd_hooks"),
+    (DistributedDataParallel, "_build_params_for_reducer"),
+    (DistributedDataParallel, "_build_debug_param_to_name_mapping"),
+    (DistributedDataParallel, "_ddp_init_helper"),
+    (dist, "_register_comm_hook"),
+    (dist.Reducer, "_set_static_graph"),
+    (dist.Reducer, "_reset_state"),
+    (dist.Reducer, "_set_forward_pass_work_handle"),
+    (dist.Work, "_source_rank"),
+    (dist.ProcessGroup, "_start_coalescing"),
+    (dist.ProcessGroup, "_end_coalescing"),
+    (distributed_c10d._world, "group_count"),
+    (distributed_c10d._world, "pg_map"),
+    (distributed_c10d._world, "pg_coalesce_state"),
+    (torch.autograd.Variable._execution_engine, "queue_callback"),
+    (torch._dynamo.trace_rules, "add"),
+    (DistributedDataParallel, "_passing_sync_batchnorm_handle"),
+    (torch._C, "_dispatch_has_kernel_for_dispatch_key"),
+    (torch._dynamo.variables.torch, "constant_fold_functions"),
+    (torch.jit._builtins, "_register_builtin"),
+    (torch.nn.parameter.UninitializedTensorMixin, "_allowed_methods"),
+    (torch.utils._device, "_device_constructors"),
+    (torch.utils._device, "DeviceContext"),
+    *((torch.nn.Module, name) for name in frames.MODULE_CALL_FRAMES),
+    (torch, "_C"),
+    (torch, "_dynamo"),
+    (torch.jit, "_builtins"),
+    (torch.utils, "_device"),
+    (torch._C, "_distributed_c10d"),
+    (torch._C, "_dispatch_keyset_full_after"),
+    (torch._C, "_dispatch_get_all_op_names"),
+    (torch._C, "_current_graph_task_id"),
+    (torch._C, "_current_autograd_node"),
+    (torch._C, "_get_privateuse1_backend_name"),
+    (torch._C.ScriptObject, "_get_method"),
+    (torch.ops.c10d.barrier.default, "_schema"),
+    (torch.autograd.Variable, "_execution_engine"),
+    (distributed_c10d, "_world"),
+    (distributed_c10d, "_new_group_with_tag"),
+    (distributed_c10d, "_new_process_group_helper"),
+]
+DDP_ATTRIBUTES = [
+    "_comm_hooks",
+    "_has_rebuilt_buckets",
+    "_static_graph_delay_allreduce_enqueued",
+    "require_forward_param_sync",
+]
+SINGLE_TENSOR_METHODS = [
+    ("_allgather_base", "all_gather_single"),
+    ("_reduce_scatter_base", "reduce_scatter_single"),
+]
+
+
+@pytest.mark.parametrize(("owner", "name"), NAMES, ids=[name for _, name in NAMES])
+def test_the_name_exists(owner, name):
+    assert hasattr(owner, name)
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        ("_new_group_with_tag", {"ranks", "timeout", "use_local_synchronization"}),
+        ("_new_process_group_helper", {"group_name", "timeout"}),
+    ],
+)
+def test_wrapped_functions_keep_their_parameters(function, parameters):
+    assert parameters <= inspect.signature(getattr(distributed_c10d, function)).parameters.keys()
+
+
+@pytest.mark.parametrize("flag", DDP_ATTRIBUTES)
+def test_ddp_still_has_the_flags_that_cancel_resets(flag):
+    assert re.search(rf"self\.{flag}(: .*)? = ", inspect.getsource(DistributedDataParallel))
+
+
+def test_sync_batch_norm_still_asks_for_the_name_of_the_custom_device():
+    assert "_get_privateuse1_backend_name" in torch.nn.SyncBatchNorm.forward.__code__.co_names
+
+
+def test_every_op_that_ddpkit_names_is_in_the_dispatcher():
+    assert ops.BY_KERNEL.keys() <= all_operators().keys()
+
+
+def test_outside_backward_there_is_no_graph_task():
+    assert (internals.graph_task_id(), internals.autograd_node()) == (-1, None)
+
+
+@pytest.mark.parametrize("spellings", SINGLE_TENSOR_METHODS)
+def test_a_group_has_its_single_tensor_collectives(spellings):
+    assert vars(dist.ProcessGroup).keys() & set(spellings)
+
+
+@pytest.mark.parametrize("file", [v for k, v in vars(frames).items() if k.endswith("_FILE")])
+def test_the_file_exists(file):
+    assert any(Path(torch.__file__).parent.glob(f"**/{file}"))
+
+
+def test_the_compilers_wrappers_keep_their_names():
+    folder = Path(torch._dynamo.__file__).parent
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    assert any(f"def {name}(" in source for name in frames.COMPILER_FRAMES)
+
+
+def private_names(path):
+    """The private attributes that a module uses or spells out, but for those of its own objects."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        name = node.value if isinstance(node, ast.Constant) else getattr(node, "attr", None)
+        own = isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls", "sys")
+        if isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*", name) and not own:
+            yield name
+
+
+def test_each_private_name_has_a_canary():
+    checked = {name for _, name in NAMES} | {*DDP_ATTRIBUTES, *sum(SINGLE_TENSOR_METHODS, ())}
+    used = {name for module in (internals, frames) for name in private_names(Path(module.__file__))}
+    checked.update(frames.COMPILER_FRAMES)
+    assert used - checked == {"_get_cpu_backend_name"}  # ddpkit adds that one itself
+
+
+def test_no_other_module_of_a_rank_uses_a_private_name_of_torchs():
+    of_python = {"_clear", "_config", "_exit", "_make", "_run_exitfuncs", "_threading_atexits"}
+    of_python |= {"_exit_function", "_make_function"}  # the last is cloudpickle's
+    own = {"_at", "_Event", "_like"}
+    modules = set(Path(internals.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}
+    assert {name for path in modules for name in private_names(path)} - of_python - own == set()

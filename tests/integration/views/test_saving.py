@@ -1,0 +1,82 @@
+import math
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import ddpkit
+from ddpkit.trace import file
+from tests import samples
+from tests.integration.views.programs import HOSTILE, LATE
+
+SAVED = samples.FOLDER / "trace-format-1.json"
+
+
+def test_a_loaded_trace_has_the_same_views_and_verdict(spawn, tmp_path):
+    world = spawn(4, fast_forward=True)
+    world.run(LATE)
+    world.save(tmp_path / "hang.json")
+    loaded = ddpkit.load(tmp_path / "hang.json")
+
+    assert loaded.diagnose().findings[0].kind == "slow-rank"
+    assert loaded.diagnose().to_dict() == world.diagnose().to_dict()
+    for view in "snapshot", "queues", "stacks", "timeline", "watchdog_log", "dashboard":
+        assert repr(getattr(loaded, view)()) == repr(getattr(world, view)())
+
+
+def test_a_trace_survives_the_file_unchanged(world, tmp_path):
+    world.inject("hang", 1)
+    world.run("dist.barrier()  # é", wait=False)
+    trace = world.wait()
+    assert trace.ranks[1].wakes_in == math.inf
+    file.write(trace, tmp_path / "trace.json")
+    assert file.read(tmp_path / "trace.json") == trace
+    assert "Infinity" not in (tmp_path / "trace.json").read_text()
+
+
+def test_format_1_opens_with_every_view_and_no_torch(tmp_path):
+    script = f"""
+import sys
+sys.modules["torch"] = None
+import ddpkit
+saved = ddpkit.load({str(SAVED)!r})
+saved.save({str(tmp_path / "report.html")!r})
+saved.dashboard()
+print(saved.diagnose().findings[0].headline)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.startswith("rank 0 was still working when the 600 s timeout"), done.stderr
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.text, self.tags, self.links = "", set(), []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_is_one_file_and_users_text_stays_text(world, tmp_path):
+    world.run(
+        f"text = {HOSTILE!r}; print(text)\n"
+        "group = dist.new_group(group_desc=text)\n"
+        "if rank == 0: raise ValueError(text)\n"
+        f"dist.barrier(group)  # {HOSTILE}"
+    )
+    world.save(tmp_path / "report.html")
+    report = Page((tmp_path / "report.html").read_text())
+    for part in "rank-failed", "Queues", "Stacks", "Simulated", f"[0-3] {HOSTILE}", "Traceback":
+        assert part in report.text
+    assert "script" not in report.tags
+    assert [link[:22] for link in report.links] == ["data:image/png;base64,"]
+
+    views = world.snapshot(), world.queues(), world.stacks(), world.diagnose()
+    for view in *views, world.watchdog_log(), world.compare("{text: text}"):
+        page = Page(view._repr_html_())
+        assert HOSTILE in page.text
+        assert "img" not in page.tags

@@ -1,0 +1,13 @@
+import os
+import subprocess
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def no_processes(monkeypatch):
+    def refuse(*_, **__):
+        pytest.fail("a unit test starts no process: move this one to tests/integration")
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", refuse)
+    monkeypatch.setattr(os, "fork", refuse)

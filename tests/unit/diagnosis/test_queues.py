@@ -1,0 +1,117 @@
+"""The one diagnosis of queues, on built traces of every origin."""
+
+from dataclasses import replace
+
+import pytest
+
+from ddpkit.diagnosis import diagnose
+from ddpkit.trace import Failure
+from tests.samples.traces import ORIGINS, trace
+
+every_origin = pytest.mark.parametrize("origin", ORIGINS)
+not_live = pytest.mark.parametrize("origin", ORIGINS[1:])
+PAIRS = {"1": (0, 1), "2": (2, 3)}
+
+
+def verdicts(*programs, **options):
+    findings = diagnose(trace(*programs, **options)).findings
+    return [(finding.kind, finding.culprits, finding.waiting) for finding in findings]
+
+
+@every_origin
+def test_calls_that_agree_give_no_finding(origin):
+    assert verdicts(*["all_reduce barrier"] * 3, origin=origin) == []
+
+
+@every_origin
+@pytest.mark.parametrize(
+    ("odd", "kind"), [("*barrier", "collective-mismatch"), ("*all_reduce(7)", "argument-mismatch")]
+)
+def test_the_minority_is_blamed_for_a_mismatch(origin, odd, kind):
+    assert verdicts("*all_reduce", odd, "*all_reduce", origin=origin) == [(kind, [1], [0, 2])]
+
+
+@every_origin
+def test_an_even_split_blames_no_one(origin):
+    assert verdicts("*all_reduce", "*barrier", origin=origin)[0][:2] == ("collective-mismatch", [])
+
+
+@every_origin
+def test_a_cycle_across_two_groups(origin):
+    programs = "*all_reduce@1", "*barrier", "*barrier", "*barrier"
+    assert verdicts(*programs, origin=origin, groups=PAIRS) == [("wait-cycle", [0], [1, 2, 3])]
+
+
+@every_origin
+def test_the_call_that_put_the_ranks_out_of_step_is_shown(origin):
+    extra, usual = "barrier:3 barrier:5 *barrier:7", "barrier:5 barrier:7 *all_reduce:9"
+    [finding] = diagnose(trace(extra, usual, usual, origin=origin)).findings
+    assert [mark.site.line for mark in finding.sites if 0 in mark.ranks] == [7, 3]
+
+
+@every_origin
+def test_calls_from_different_lines_get_a_warning(origin):
+    report = diagnose(trace("all_reduce:3", "all_reduce:5", origin=origin))
+    assert [warning.kind for warning in report.warnings] == ["different-lines"]
+
+
+@pytest.mark.parametrize("origin", ["live", "recording"])
+def test_a_rank_that_exits_without_the_call(origin):
+    programs = "*all_reduce", "exits", "*all_reduce"
+    assert verdicts(*programs, origin=origin) == [("missing-collective", [1], [0, 2])]
+
+
+@pytest.mark.parametrize("origin", ["live", "recording"])
+def test_a_failed_rank_is_blamed_however_few_wait(origin):
+    whole = trace("*all_reduce", "", origin=origin)
+    failed = replace(whole.ranks[1], state="failed", failure=Failure(summary="KeyError: 3"))
+    [finding] = diagnose(replace(whole, ranks=(whole.ranks[0], failed))).findings
+    assert (finding.kind, finding.culprits, finding.waiting) == ("rank-failed", [1], [0])
+
+
+def test_a_live_world_waits_for_a_rank_that_is_running():
+    report = diagnose(trace("*all_reduce", "", "*all_reduce"))
+    assert report.findings == []
+    assert "needs rank 1 (running)" in report.notes[0]
+
+
+@not_live
+def test_elsewhere_that_rank_is_absent(origin):
+    programs = "*all_reduce", "", "*all_reduce"
+    assert verdicts(*programs, origin=origin) == [("absent-rank", [1], [0, 2])]
+
+
+@not_live
+def test_a_wait_is_followed_through_another_group(origin):
+    programs = "*all_reduce", "*all_reduce", "*all_reduce@2", ""
+    assert verdicts(*programs, origin=origin, groups=PAIRS) == [("absent-rank", [3], [0, 1, 2])]
+
+
+def test_a_recording_shows_that_the_rank_outlived_the_timeout():
+    report = diagnose(trace("*all_reduce", "", origin="recording", waited=600.0))
+    assert [(f.kind, f.culprits) for f in report.findings] == [("slow-rank", [1])]
+    assert [timeout.rank for timeout in report.timeouts] == [0]
+
+
+@not_live
+def test_a_rank_that_is_not_on_record_is_never_blamed(origin):
+    [finding] = diagnose(trace("*all_reduce", None, "*all_reduce", origin=origin)).findings
+    assert (finding.kind, finding.certainty, finding.culprits) == ("absent-rank", "unknown", [])
+    assert "rank 1 has no" in finding.headline
+
+
+@not_live
+def test_ranks_that_are_not_on_record_could_overturn_a_vote(origin):
+    voters = "*all_reduce", "*all_reduce", "*all_reduce", "*barrier"
+    assert verdicts(*voters, None, origin=origin)[0][1] == [3]
+    assert verdicts(*voters, None, None, origin=origin)[0][1] == []
+
+
+@not_live
+def test_a_call_that_all_have_issued_has_stalled(origin):
+    programs = "*all_reduce", "*all_reduce"
+    assert verdicts(*programs, origin=origin) == [("stalled-collective", [], [0, 1])]
+
+
+def test_a_record_that_is_older_than_its_peers_is_no_finding():
+    assert verdicts("*all_reduce", "all_reduce all_reduce", origin="recording") == []
