@@ -24,6 +24,7 @@ def launch(
     cpu_swap: bool = True,
     schedule: Schedule | None = None,
     wait: bool = True,
+    find_causes: bool = True,
 ) -> World:
     """Run an unmodified torchrun script on `nproc` ranks, and return its world once it settles.
 
@@ -37,9 +38,11 @@ def launch(
         backend: "gloo", "nccl", or "auto" for NCCL when every rank can have a GPU.
         cpu_swap: on gloo, give the script gloo for NCCL and the CPU for CUDA.
         schedule: steps and faults to replay, from `world.schedule()` or `ddpkit.check`.
+        find_causes: record the branches that the ranks take, to name the line where they part.
     """
     found = find_script(script, args, module, cpu_swap)
-    world = _LaunchedWorld(script_settings(nproc, backend, timeout, fast_forward), found, paused)
+    settings = script_settings(nproc, backend, timeout, fast_forward, find_causes)
+    world = _LaunchedWorld(settings, found, paused)
     try:
         if schedule is None:
             world.run(found, paused=paused, wait=wait)

@@ -11,6 +11,7 @@ from ddpkit.control import arguments
 from ddpkit.control.arguments import Ranks
 from ddpkit.control.code import Code, Magic, as_cell
 from ddpkit.control.comparison import compare
+from ddpkit.control.rewind import run_up_to_cause, tell_outcome
 from ddpkit.control.schedule import Schedule
 from ddpkit.control.settings import Settings, choose
 from ddpkit.control.state import WorldState
@@ -38,6 +39,7 @@ def spawn(
     mode: str = "auto",
     *,
     hide_verdict: bool = False,
+    find_causes: bool = True,
 ) -> "World":
     """Start `world_size` rank processes, each with a torch.distributed default group.
 
@@ -48,8 +50,9 @@ def spawn(
         mode: "guard" holds each call until its peers match, so that `cancel` always works (gloo).
             "observe" passes calls straight on. "auto" is guard on gloo and observe on NCCL.
         hide_verdict: show a verdict only when it is asked for, as an exercise needs.
+        find_causes: record the branches that the ranks take, to name the line where they part.
     """
-    settings = choose(world_size, backend, mode, timeout, fast_forward)
+    settings = choose(world_size, backend, mode, timeout, fast_forward, find_causes)
     return World(replace(settings, hide_verdict=hide_verdict))
 
 
@@ -147,6 +150,27 @@ class World(Steering, Inspector):
             else:
                 getattr(self, move.method)(**move.arguments)
         return self.wait()
+
+    def rewind(self, *, wait: bool = True) -> Trace:
+        """Run the latest cell or script again, and pause every rank just before the cause.
+
+        A script gets fresh ranks. A cell is cancelled first, and its variables stay as they are.
+        """
+        ranks, cell = run_up_to_cause(self._state)
+        if cell.script:
+            World.restart(self)
+        else:
+            self.cancel()
+        state = self._state
+        state.start_cell(ranks, cell)
+        self._begin_schedule(ranks, paused=False)
+        if not wait:
+            return state.trace()
+        foreground = Foreground(state)
+        foreground.settle()
+        trace = foreground.conclude()
+        print(tell_outcome(state), flush=True)
+        return trace
 
     def cancel(self) -> None:
         """Unwind the running code on every rank. The processes, variables and groups stay."""

@@ -42,6 +42,7 @@ def check(
     module: bool = False,
     backend: str = "auto",
     cpu_swap: bool = True,
+    find_causes: bool = True,
 ) -> CheckResult:
     """Rerun a program on fresh ranks, each in turn slow at each site, then with random delays.
 
@@ -59,7 +60,8 @@ def check(
     if not arguments.is_integer(seed):
         raise UsageError(f"seed is a whole number, not {seed!r}.")
     cell = _as_cell(code_or_script, args, module, cpu_swap)
-    settings = replace(script_settings(nproc, backend, timeout), join=cell.script is None)
+    settings = script_settings(nproc, backend, timeout, find_causes=find_causes)
+    settings = replace(settings, join=cell.script is None)
     outcome = _Check(settings, cell, budget).run(seed)
     if not outcome and "PYTEST_CURRENT_TEST" in os.environ:
         print(outcome, file=sys.stderr)  # pytest would cut it short in the assertion's message

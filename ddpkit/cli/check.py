@@ -44,6 +44,7 @@ def run(options: argparse.Namespace) -> int:
         module=options.module,
         backend=options.backend,
         cpu_swap=options.cpu_swap,
+        find_causes=options.find_causes,
     )
     deliver(result, options.json)
     return 0 if result else 1

@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
         for number, text in enumerate(options.delay)
     ]
     settings = script_settings(
-        options.nproc, options.backend, options.timeout, options.fast_forward
+        options.nproc, options.backend, options.timeout, options.fast_forward, options.find_causes
     )
     cell = as_cell(script, paused=False, taken=())
     with (

@@ -57,6 +57,12 @@ def add_script_arguments(parser: argparse.ArgumentParser, nproc: int) -> None:
         action="store_false",
         help="do not give the script gloo for NCCL and the CPU for CUDA",
     )
+    add(
+        "--no-causes",
+        dest="find_causes",
+        action="store_false",
+        help="do not record the branches that the ranks take, and so name no cause",
+    )
     add("--json", metavar="FILE", help="also write the report as JSON; - prints only the JSON")
 
     add("--standalone", action="store_true", help=argparse.SUPPRESS)

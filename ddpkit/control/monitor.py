@@ -72,10 +72,10 @@ class Monitor:
     def expired(self) -> bool:
         return not self._delay_clock.running
 
-    def trace(self, brief: bool = False) -> Trace:
+    def trace(self, brief: bool = False, paths: bool = False) -> Trace:
         """The ranks as they stand, with the timeouts that have expired."""
         return replace(
-            self._ranks.trace(brief),
+            self._ranks.trace(brief, paths),
             since=self._since,
             clock_running=self._timeout_clock.running,
             timeouts=tuple(self._timeouts),
@@ -207,7 +207,7 @@ class Monitor:
         self._timeout_clock.run(False)
         since = self._since
         self._ranks.locate(handle for handle in self._ranks if handle.sleep() is None)
-        trace, timed = self.trace(brief=True), self._timed()
+        trace, timed = self.trace(brief=True, paths=True), self._timed()
         first = min(timed, key=_time_left, default=None)
         if first is None or _time_left(first) > _EPSILON or self._since != since:
             self.restart_clocks()  # it finished at the last moment
@@ -235,7 +235,7 @@ class Monitor:
                     self._missed.add((rank.rank, call.id))
                     self._ranks.locate(self._ranks)
                     overdue = (replace(call, timeout=call.waited),)
-                    ranks = self.trace(brief=True).ranks
+                    ranks = self.trace(brief=True, paths=True).ranks
                     self._expiries.append(
                         Expiry(at=self._delay_clock.now(), overdue=overdue, ranks=ranks)
                     )

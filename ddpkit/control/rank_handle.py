@@ -11,7 +11,9 @@ from dataclasses import replace
 from ddpkit.journal import ring
 from ddpkit.journal.clock import Clock
 from ddpkit.journal.history import KEPT, History
+from ddpkit.journal.paths import unpack
 from ddpkit.trace import Failure, RankSnapshot, Site, Span, user_site
+from ddpkit.trace.paths import Path
 from ddpkit.trace.records import RankState
 from ddpkit.wire import messages as m
 
@@ -47,6 +49,8 @@ class RankHandle:
         self._stopped_by: str | None = None
         self._moves_sent = 0
         self._stack: tuple[Site, ...] = ()  # where it was last seen
+        self._last_path = b""  # how it had got there from its latest call
+        self._calls_before_cell = 0  # the id of the last one
         self._asked_at: float | None = None  # for its stack, until it answers
         self._spans: deque[Span] = deque(maxlen=KEPT)
 
@@ -89,6 +93,8 @@ class RankHandle:
     def begin(self, cell: int, file: str) -> None:
         self._cell, self._cell_file, self._began = cell, file, time.monotonic()
         self._ended, self._left_at, self._stack = None, None, ()
+        self.history.catch_up()
+        self._last_path, self._calls_before_cell = b"", self.history.header.last_id
 
     def forget_cells(self, keep: Collection[int | None] = ()) -> None:
         """Forget how it ended every cell but these. The end of a script is final, and stays."""
@@ -102,8 +108,10 @@ class RankHandle:
     def note_stack_asked(self) -> None:
         self._asked_at = time.monotonic()
 
-    def note_stack(self, stack: tuple[Site, ...]) -> None:
+    def note_stack(self, stack: tuple[Site, ...], path: bytes) -> None:
         self._stack, self._asked_at = stack, None
+        if self.busy:
+            self._last_path = path
 
     def on_message(self, message: object) -> None:
         match message:
@@ -148,6 +156,16 @@ class RankHandle:
 
     def wakes_in(self, sleep: m.StopPoint) -> float:
         return max(self._clock.at(sleep.sleep_began) + sleep.sleep_seconds - self._clock.now(), 0)
+
+    def paths(self) -> tuple[Path, ...]:
+        """The paths of its latest cell that can bear on a finding, oldest first."""
+        paths = self.history.paths(after=self._calls_before_cell)
+        stop_point = self.history.stop_point() if self.activity() > ring.WAITING else None
+        if data := stop_point.path if stop_point else self._last_path:
+            last = unpack(data, None)
+            if not paths or last.calls_before > paths[-1].calls_before:  # or it has moved on
+                paths.append(last)
+        return tuple(paths)
 
     def snapshot(self, brief: bool, steady: bool, live_cells: set[int | None]) -> RankSnapshot:
         """Where it stands. One that is not `steady` moved while it was read, and is running."""
@@ -233,6 +251,7 @@ class RankHandle:
             ended = replace(ended, failure=failure)
         self._cell, self._ended, self._began = None, ended, time.monotonic()
         self._finished_cells.add(ended.cell)
+        self._last_path = ended.path
 
     def _die(self, how: str) -> None:
         if self.busy and self._cell:  # it cannot report the cell that it was in

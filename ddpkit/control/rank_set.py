@@ -4,12 +4,15 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from ddpkit.control.audit import Audit
 from ddpkit.control.changes import Changes
 from ddpkit.control.output import Output
 from ddpkit.control.rank_handle import SILENCE, RankHandle
 from ddpkit.control.settings import Settings
+from ddpkit.control.sources import Sources
+from ddpkit.control.steps import StepWatcher
 from ddpkit.control.transport import fork_server
 from ddpkit.control.transport.hub import Hub
 from ddpkit.journal.clock import Clock
@@ -30,6 +33,7 @@ class RankSet:
         settings: Settings,
         changes: Changes,
         output: Output,
+        sources: Sources,
         delay_clock: Clock,
         timeout_clock: Clock,
         on_bug: Callable[[m.Bug], None],
@@ -37,6 +41,7 @@ class RankSet:
         self._settings = settings
         self._changes = changes
         self._output = output
+        self._sources = sources
         self._delay_clock = delay_clock
         self.on_bug = on_bug
         self._faults: list[Fault] = []
@@ -44,11 +49,13 @@ class RankSet:
         self._answers: dict[int, dict[int, m.Answer]] = {}
         self._ask_ids = itertools.count(1)
         self._audit = Audit()
+        self._steps = StepWatcher()
 
         world = m.Fork(
             world_size=settings.world_size,
             backend=settings.backend,
             mode=settings.mode,
+            find_causes=settings.find_causes,
             join=settings.join,
             port=0,
             environ=fork_server.rank_environ(),
@@ -56,9 +63,9 @@ class RankSet:
             sys_path=list(sys.path),
         )
         self.hub = Hub(world, self)
-        on_finished = self._audit.add if settings.mode == "observe" else None
+        listeners = self._steps.add, self._audit.add if settings.mode == "observe" else None
         histories = (
-            History(reader, delay_clock, timeout_clock, settings.timeout_of, on_finished)
+            History(reader, delay_clock, timeout_clock, settings.timeout_of, *listeners)
             for reader in self.hub.journals
         )
         self._handles = [RankHandle(rank, each, delay_clock) for rank, each in enumerate(histories)]
@@ -118,21 +125,26 @@ class RankSet:
         self._faults.remove(fault)
         self.send([fault.rank], m.Remove(fault))
 
-    def forget_hangs(self) -> None:
+    def note_cancel(self) -> None:
+        """Forget the hangs and the calls that a cancel has ended."""
+        self._catch_up()
+        self._steps.forget_open_calls()
         self._faults = [fault for fault in self._faults if fault not in self._hangs]
 
     def forget_mismatches(self) -> None:
         self._audit.forget_mismatches()
+        self._steps.forget_partings()
 
-    def trace(self, brief: bool = False) -> Trace:
+    def trace(self, brief: bool = False, paths: bool = False) -> Trace:
         """A consistent cut: the ranks that do not show as running all stood so at one moment."""
         histories = [handle.history for handle in self]
-        for history in histories:
-            history.catch_up()
+        self._catch_up()
         steady = [history.is_current() for history in histories]
 
         live_cells = {handle.failed_cell or handle.cell for handle in self}
         ranks = tuple(handle.snapshot(brief, steady[handle.rank], live_cells) for handle in self)
+        if paths:
+            ranks = tuple(replace(rank, paths=self[rank.rank].paths()) for rank in ranks)
         groups = {DEFAULT_GROUP: tuple(range(len(ranks)))}
         for history in histories:
             groups |= history.groups
@@ -144,15 +156,19 @@ class RankSet:
             mode=self._settings.mode,
             now=self._delay_clock.now(),
             timeout=self._settings.timeout,
+            finds_causes=self._settings.find_causes,
+            out_of_step=self._steps.out_of_step,
         )
 
     def on_message(self, rank: int, message: object) -> None:
         handle = self[rank]
         match message:
             case m.Answer(id=_LOCATE.id):
-                handle.note_stack(message.value or ())
+                handle.note_stack(*message.value)
             case m.Answer():
                 self._answers.get(message.id, {})[rank] = message
+            case m.Loaded(file, text):
+                self._sources.add(file, text)
             case m.Bug():
                 self.on_bug(message)
             case m.FaultFired(fault) if not fault.every:
@@ -165,7 +181,7 @@ class RankSet:
             case m.ProcessEvent(_, "ended", 0) if handle.cell and not self._settings.join:
                 handle.on_message(m.Ended(cell=handle.cell, exited=True))  # a script's os._exit(0)
         handle.on_message(message)
-        if isinstance(message, m.Answer | m.SpanEnded):
+        if isinstance(message, m.Answer | m.SpanEnded | m.Loaded):
             self._changes.wake_waiters()
         else:
             self._changes.announce()
@@ -179,3 +195,8 @@ class RankSet:
         for handle in self:
             handle.on_server_gone()
         self._changes.announce()
+
+    def _catch_up(self) -> None:
+        for handle in self:
+            handle.history.catch_up()
+        self._steps.keep_evidence()

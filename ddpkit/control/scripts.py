@@ -82,11 +82,15 @@ def _require_code_at(file: str, line: int) -> None:
 
 
 def script_settings(
-    nproc: int, backend: str = "auto", timeout: float | None = None, fast_forward: bool = False
+    nproc: int,
+    backend: str = "auto",
+    timeout: float | None = None,
+    fast_forward: bool = False,
+    find_causes: bool = True,
 ) -> Settings:
-    """Without a `timeout`, the script's own apply."""
+    """The settings of a world that runs a script. Without a `timeout`, the script's own apply."""
     seconds = _FALLBACK_TIMEOUT if timeout is None else timeout
-    settings = choose(nproc, backend, "auto", seconds, fast_forward)
+    settings = choose(nproc, backend, "auto", seconds, fast_forward, find_causes)
     return replace(settings, join=False, overrides_timeouts=timeout is not None)
 
 

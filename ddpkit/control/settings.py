@@ -21,6 +21,7 @@ class Settings:
     timeout: float
     fast_forward: bool = False
     hide_verdict: bool = False
+    find_causes: bool = True
     overrides_timeouts: bool = False  # those that the program gives its groups
     join: bool = True  # a script initialises the default group itself
     grace: float = 0.5  # how long a finding waits for the ranks that have yet to take a side
@@ -30,7 +31,12 @@ class Settings:
 
 
 def choose(
-    world_size: int, backend: str, mode: str, timeout: float, fast_forward: bool
+    world_size: int,
+    backend: str,
+    mode: str,
+    timeout: float,
+    fast_forward: bool,
+    find_causes: bool = True,
 ) -> Settings:
     if not is_integer(world_size) or not 1 <= world_size <= MOST_RANKS:
         raise UsageError(
@@ -63,4 +69,5 @@ def choose(
         mode="observe" if use_nccl or mode == "observe" else "guard",
         timeout=float(timeout),
         fast_forward=bool(fast_forward),
+        find_causes=bool(find_causes),
     )

@@ -16,6 +16,8 @@ from ddpkit.control.settings import Settings
 from ddpkit.control.sources import PlainCells, Sources
 from ddpkit.control.transport import fork_server
 from ddpkit.diagnosis.queues import diagnose_queues
+from ddpkit.diagnosis.queues.rules import find
+from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding, Report
 from ddpkit.errors import InternalError, RankError, StateError, describe_bug
 from ddpkit.journal import ring
@@ -46,11 +48,14 @@ class WorldState:
         self._cells = itertools.count(1)
         self._announced: set[str] = set()  # the headlines that the user has been shown
         self._unwinding = False  # a cancel has begun and not finished
+        self._latest_run: tuple[list[int], m.Run] | None = None
         self._closed = False
         self._bug: m.Bug | None = None
 
         clocks = Clock(), Clock()
-        self._ranks = RankSet(settings, changes, self._output, *clocks, self._note_bug)
+        self._ranks = RankSet(
+            settings, changes, self._output, self._sources, *clocks, self._note_bug
+        )
         self._monitor = Monitor(settings, self._ranks, changes, *clocks)
         self._threads = [
             threading.Thread(target=self._carry_messages, name="ddpkit-hub", daemon=True),
@@ -84,6 +89,12 @@ class WorldState:
         with self._locked():
             return self._monitor.expired
 
+    @property
+    def latest_run(self) -> tuple[list[int], m.Run] | None:
+        """The latest cell or script, with the ranks that were given it."""
+        with self._locked():
+            return self._latest_run
+
     def version(self) -> object:
         """A value that changes with everything but the clocks and the line of a running rank."""
         with self._locked():
@@ -100,6 +111,7 @@ class WorldState:
                 self._ranks.send(ranks, m.Notebook(sources={cell.file: cell.source}))
             self._clear_findings(keep={handle.cell for handle in self._ranks})
             cell = replace(cell, cell=next(self._cells))
+            self._latest_run = (ranks, cell)
             for rank in ranks:
                 self._ranks[rank].begin(cell.cell, cell.file)
             self._ranks.send(ranks, cell)
@@ -140,7 +152,7 @@ class WorldState:
                 cancel.freeze(self._ranks)
                 self._unwinding = True  # and it stays so if the next line raises
                 self._unwinding = not cancel.unwind(self._ranks)
-            self._ranks.forget_hangs()
+            self._ranks.note_cancel()
             self._clear_findings(keep=set())
 
     def ask(self, ranks: list[int], question: m.Question, timeout: float) -> dict[int, m.Answer]:
@@ -180,7 +192,9 @@ class WorldState:
                 running = (each for each in self._ranks if each.activity() == ring.RUNNING)
                 self._ranks.locate(running, _STACK_TIMEOUT)
             self._require_usable()  # the lock was let go meanwhile
-            trace = self._monitor.trace(brief)
+            # Paths take time to read, and only a finding has a use for them.
+            paths = not brief and bool(find(Waits(self._monitor.trace(brief=True))))
+            trace = self._monitor.trace(brief, paths)
             files = {site.file for rank in trace.ranks for site in rank.stack if not site.library}
             files.update(rank.site.file for rank in trace.ranks if rank.site)
             files.update(*(handle.history.files for handle in self._ranks))

@@ -11,3 +11,7 @@ OUT_OF_STEP = "Lesson: 09-out-of-step."
 BUFFER_BROADCAST = "Lesson: 10-the-buffer-broadcast."
 SHAPES = "Lesson: 11-shapes-and-dtypes."
 GROUPS = "Lesson: 12-groups-and-order."
+
+
+def on_slow_rank(overdue_op: str) -> str:
+    return SLOW_EVALUATION if overdue_op == "barrier" else RANK0_VALIDATION

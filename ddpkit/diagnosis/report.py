@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from ddpkit.trace import Site, Timeout
 from ddpkit.trace.display import Displayed
+from ddpkit.trace.paths import Breakpoint
 
 FORMAT = 1
 
@@ -35,6 +36,8 @@ class Mark:
     site: Site | None
     op: str | None = None
     note: str = ""
+    callers: tuple[Site, ...] = ()  # the user's lines that led to it, outermost first
+    library: Site | None = None  # the frame of a framework's that made the call
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -42,12 +45,40 @@ class Mark:
             "file": self.site.file if self.site else None,
             "line": self.site.line if self.site else None,
             "op": self.op,
+            "callers": [{"file": site.file, "line": site.line} for site in self.callers],
+            "library": self.library
+            and {name: getattr(self.library, name) for name in ("file", "line", "function")},
         }
+
+
+@dataclass(frozen=True)
+class Value:
+    """What an expression of the user's was on some ranks."""
+
+    expression: str
+    ranks: list[int]
+    value: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """The line where the ranks parted, and what decided it."""
+
+    file: str
+    line: int
+    summary: str
+    values: list[Value] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)  # its line, and others that had a part in it
+    breakpoints: Mapping[int, Breakpoint] = field(default_factory=dict)  # just before it, by rank
+
+    def to_dict(self) -> dict[str, Any]:
+        values = [asdict(value) for value in self.values]
+        return {"file": self.file, "line": self.line, "summary": self.summary, "values": values}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One cause. What was seen stands apart from what is guessed."""
+    """One reason why ranks hang. What was seen stands apart from what is guessed."""
 
     kind: FindingKind | WarningKind
     certainty: Certainty
@@ -60,14 +91,18 @@ class Finding:
     seen: list[str] = field(default_factory=list)
     likely: list[str] = field(default_factory=list)
     help: str = ""
+    cause: Cause | None = None  # only if the run showed it
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"sites": [mark.to_dict() for mark in self.sites]}
+        return asdict(replace(self, sites=[], cause=None)) | {
+            "sites": [mark.to_dict() for mark in self.sites],
+            "cause": self.cause and self.cause.to_dict(),
+        }
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report(Displayed, view="report"):
-    """Findings, the cause first, and warnings about what did not hang."""
+    """Findings, the first of which explains the rest, and warnings about what did not hang."""
 
     world_size: int | None
     findings: list[Finding] = field(default_factory=list)

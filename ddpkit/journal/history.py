@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 
 from ddpkit.journal import ring
 from ddpkit.journal.clock import Clock
+from ddpkit.journal.paths import unpack
 from ddpkit.journal.ring import Header, Slot
 from ddpkit.trace import Collective, Span
+from ddpkit.trace.paths import Path
 from ddpkit.wire.messages import StopPoint
 
 KEPT = 2000  # finished calls a rank, as in torch's Flight Recorder
+
+
+# Paths are read for this many of the latest calls, and for as many on each side of a parting.
+NEAR = 96
 
 
 class Note(NamedTuple):
@@ -29,6 +35,7 @@ class Entry:
     slot: Slot
     note: Note
     record: Collective | None = None
+    path: bytes | None = None  # a copy, for evidence that must outlast the journal
 
 
 class History:
@@ -40,6 +47,7 @@ class History:
         delay_clock: Clock,
         timeout_clock: Clock,
         timeout_of: Callable[[float | None], float | None],
+        on_issued: "Callable[[History, Entry], None] | None" = None,
         on_finished: "Callable[[History, Entry], None] | None" = None,
     ) -> None:
         self.header = Header()
@@ -48,7 +56,9 @@ class History:
         self.files: set[str] = set()  # those that hold a call's site
         self.pinned: dict[int, Entry] = {}  # evidence, kept however old it grows
         self.cancelled_waits: deque[Span] = deque(maxlen=KEPT)
-        self._on_finished = on_finished  # not for send and recv
+        self._on_issued = on_issued  # neither of these hears of sends and recvs
+        self._on_finished = on_finished
+        self._kept: dict[str, dict[int, Entry]] = {}  # by the group that fell out of step there
         self._reader = reader
         self._delay_clock = delay_clock
         self._timeout_clock = timeout_clock
@@ -87,7 +97,10 @@ class History:
         self._finished_count += first_new - seen - 1 + len(self._unfinished.keys() - entries.keys())
         self._unfinished = {}
         for call_id in sorted(entries):
-            self._take(entries[call_id])
+            entry = entries[call_id]
+            if call_id > seen and entry.slot.seq and self._on_issued:
+                self._on_issued(self, entry)
+            self._take(entry)
         self.header = header
 
     def stop_point(self) -> StopPoint | None:
@@ -109,8 +122,38 @@ class History:
         """All that it takes to tell who waits for whom, and the `latest` finished calls."""
         finished = chain(islice(reversed(self._finished), latest), self._latest_of_channel.values())
         entries = {entry.slot.id: entry for entry in finished} | self.pinned | self._unfinished
+        for kept in self._kept.values() if latest >= KEPT else ():
+            entries = kept | entries
         in_order = map(entries.__getitem__, sorted(entries))
         return tuple([entry.record or self._record(entry) for entry in in_order])
+
+    def keep_near(self, group: str, call_id: int) -> None:
+        """Keep the calls around this one, with their paths, until `release`."""
+        kept = self._kept.setdefault(group, {})
+        for wanted in range(max(call_id - NEAR, 1), min(call_id + NEAR, self.header.last_id) + 1):
+            slot = None if wanted in kept else self._reader.slot(wanted)
+            # One that has yet to finish is among the unfinished ones until then.
+            if slot and slot.id == wanted and slot.state in (ring.FINISHED, ring.FAILED):
+                note = self._notes.get(slot.note) or self._read_note(slot.note)
+                if note:
+                    kept[wanted] = Entry(slot, note, path=self._reader.path(slot.path))
+
+    def release(self, group: str) -> None:
+        self._kept.pop(group, None)
+
+    def paths(self, after: int) -> list[Path]:
+        """The paths to the latest calls and the kept ones, as far as their ids are `after` this."""
+        recent = chain(
+            islice(reversed(self._finished), NEAR), islice(self._unfinished.values(), NEAR)
+        )
+        entries = {entry.slot.id: entry for entry in recent}
+        for kept in self._kept.values():
+            entries |= kept
+        return [
+            unpack(data, call_id)
+            for call_id, entry in sorted(entries.items())
+            if call_id > after and (data := entry.path or self._reader.path(entry.slot.path))
+        ]
 
     def close(self) -> None:
         self._reader.close()
@@ -122,10 +165,7 @@ class History:
             if slot.seq:
                 self.last_seq[group] = min(self.last_seq.get(group, slot.seq), slot.seq - 1)
             if slot.blocked_at:
-                start, end = (
-                    self._delay_clock.at(slot.blocked_at),
-                    self._delay_clock.at(slot.finished_at),
-                )
+                start, end = map(self._delay_clock.at, (slot.blocked_at, slot.finished_at))
                 wait = Span(kind="cancelled", start=start, end=end, label=call.op)
                 self.cancelled_waits.append(wait)
             return
@@ -171,6 +211,7 @@ class History:
             visit=slot.visit or None,
             iteration=slot.iteration or None,
             batch=slot.batch or None,
+            context=slot.context or None,
             issued_at=time(slot.issued_at),
             started_at=time(slot.started_at) if slot.started_at else None,
             blocked_at=time(slot.blocked_at) if slot.blocked_at else None,

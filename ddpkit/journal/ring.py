@@ -2,7 +2,8 @@
 
 The rank writes and the world reads, with no lock and no system call, so the record stays readable
 when the rank is stopped, holds the GIL or is dead. Each rank has a header, a ring of call slots,
-and a ring of pickled notes for whatever is too long for those and seldom changes.
+a ring of pickled notes for whatever is too long for those and seldom changes, and a ring of the
+paths that led to the calls.
 """
 
 import mmap
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 SLOTS = 8192
-_NOTES_SIZE = 4 << 20
+_RING_SIZE = 4 << 20
 
 CALL_STATES = ("held", "started", "finished", "failed", "cancelled")
 HELD, STARTED, FINISHED, FAILED, CANCELLED = range(5)
@@ -46,23 +47,26 @@ class Slot(NamedTuple):
     visit: int
     iteration: int
     batch: int
+    context: int
+    path: int
     issued_at: float
     started_at: float
     blocked_at: float
     finished_at: float
 
 
-# Three counters come first. Each is one aligned word, which cannot be caught half written.
-_VERSION, _LAST_ID, _NOTES_END = range(3)
-_STATUS_START = 24
+# Four counters come first. Each is one aligned word, which cannot be caught half written.
+_VERSION, _LAST_ID, _NOTES_END, _PATHS_END = range(4)
+_STATUS_START = 32
 # The records after them can, so each ends in a checksum.
 _STATUS = struct.Struct("=QBdq?Q")
-_SLOT = struct.Struct("=QQBQQiQQIdddd")
+_SLOT = struct.Struct("=QQBQQiQQIqQdddd")
 _SEALED = 0x2144DF1C  # the CRC-32 of any bytes that end in their own
 _LENGTH = struct.Struct("=I")
-_RECORD_SIZE = 96
+_RECORD_SIZE = 112
 _NOTES_START = (1 + SLOTS) * _RECORD_SIZE
-SIZE = -(-(_NOTES_START + _NOTES_SIZE) // (1 << 16)) << 16  # a whole number of pages anywhere
+_PATHS_START = _NOTES_START + _RING_SIZE
+SIZE = -(-(_PATHS_START + _RING_SIZE) // (1 << 16)) << 16  # a whole number of pages anywhere
 
 
 def open_memory(descriptor: int, rank: int) -> mmap.mmap:
@@ -73,6 +77,32 @@ def _counters(memory: mmap.mmap) -> memoryview:
     return memoryview(memory)[:_STATUS_START].cast("Q")
 
 
+class _ByteRing:
+    """Records of any length, each known by its offset since the start, which is never zero."""
+
+    def __init__(self, memory: mmap.mmap, start: int, counters: memoryview, end_at: int) -> None:
+        self._memory = memory
+        self._start = start
+        self._counters = counters
+        self._end_at = end_at
+
+    def append(self, body: bytes) -> int:
+        data, offset = _LENGTH.pack(len(body)) + body, self._counters[self._end_at] or 1
+        if offset % _RING_SIZE + len(data) > _RING_SIZE:
+            offset += -offset % _RING_SIZE
+        # First, so that a reader knows which records are about to go.
+        self._counters[self._end_at] = offset + len(data)
+        start = self._start + offset % _RING_SIZE
+        self._memory[start : start + len(data)] = data
+        return offset
+
+    def read(self, offset: int) -> bytes | None:
+        start = self._start + offset % _RING_SIZE + _LENGTH.size
+        (length,) = _LENGTH.unpack_from(self._memory, start - _LENGTH.size)
+        body = self._memory[start : start + min(length, _RING_SIZE)]
+        return body if self._counters[self._end_at] - offset <= _RING_SIZE else None
+
+
 class Writer:
     """The rank's end of the journal. Its caller holds the rank's lock."""
 
@@ -80,7 +110,8 @@ class Writer:
         self._memory = memory
         self._counters = _counters(memory)
         self._last_id = 0
-        self._notes_end = 1
+        self._notes = _ByteRing(memory, _NOTES_START, self._counters, _NOTES_END)
+        self._paths = _ByteRing(memory, _PATHS_START, self._counters, _PATHS_END)
         self._owners = [0] * SLOTS
         self.oldest_safe_note = 1  # far from being overwritten, so a new call may point to it
         self.write_status(*Header()[2:])
@@ -110,18 +141,13 @@ class Writer:
         self._memory[start : start + _STATUS.size + 4] = data + crc32(data).to_bytes(4, "little")
 
     def write_note(self, note: object) -> int:
-        body = pickle.dumps(note)
-        data = _LENGTH.pack(len(body)) + body
-        if self._notes_end % _NOTES_SIZE + len(data) > _NOTES_SIZE:
-            self._notes_end += -self._notes_end % _NOTES_SIZE
-        offset = self._notes_end
-        self._notes_end += len(data)
-        self.oldest_safe_note = max(1, self._notes_end - _NOTES_SIZE // 4)
-        # First, so that a reader knows which notes are about to go.
-        self._counters[_NOTES_END] = self._notes_end
-        start = _NOTES_START + offset % _NOTES_SIZE
-        self._memory[start : start + len(data)] = data
+        offset = self._notes.append(pickle.dumps(note))
+        self.oldest_safe_note = max(1, offset - _RING_SIZE // 4)
         return offset
+
+    def write_path(self, path: bytes) -> int:
+        """Zero stands for a path that is too long to keep."""
+        return self._paths.append(path) if len(path) < _RING_SIZE // 2 else 0
 
 
 class Reader:
@@ -130,6 +156,8 @@ class Reader:
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
         self._counters = _counters(memory)
+        self._notes = _ByteRing(memory, _NOTES_START, self._counters, _NOTES_END)
+        self._paths = _ByteRing(memory, _PATHS_START, self._counters, _PATHS_END)
 
     def header(self) -> Header | None:
         version, last_id = self._counters[_VERSION], self._counters[_LAST_ID]
@@ -142,11 +170,11 @@ class Reader:
         return None if fields is None else Slot._make(fields)
 
     def note(self, offset: int) -> Any:
-        start = _NOTES_START + offset % _NOTES_SIZE + _LENGTH.size
-        (length,) = _LENGTH.unpack_from(self._memory, start - _LENGTH.size)
-        body = self._memory[start : start + length]
-        intact = self._counters[_NOTES_END] - offset <= _NOTES_SIZE
-        return pickle.loads(body) if intact else None
+        body = self._notes.read(offset)
+        return body and pickle.loads(body)
+
+    def path(self, offset: int) -> bytes | None:
+        return self._paths.read(offset) if offset else None
 
     def close(self) -> None:
         self._counters.release()

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from ddpkit.control.arguments import Ranks
 from ddpkit.control.comparison import compare, compare_variables
+from ddpkit.control.rewind import tell_outcome
 from ddpkit.control.state import WorldState
 from ddpkit.diagnosis import Report
 from ddpkit.diagnosis.comparison import Comparison
@@ -26,6 +27,7 @@ class Steerable(Protocol):
     def resume(self, ranks: Ranks = None, *, wait: bool = True) -> Trace: ...
     def delay(self, rank: int, seconds: float) -> Fault: ...
     def remove(self, fault: Fault) -> None: ...
+    def rewind(self, *, wait: bool = True) -> Trace: ...
     def cancel(self) -> None: ...
     def restart(self) -> None: ...
 
@@ -85,6 +87,14 @@ class DashboardSource:
 
     def variables(self, timeout: float) -> Comparison:
         return compare_variables(self._state, list(range(self.world_size)), timeout)
+
+    def await_rewind(self) -> str | None:
+        """Wait for a rewound run to stop, and say how it went. None if another has replaced it."""
+        state = self._state
+        run = state.latest_run
+        while not state.wait_until_settled(1):
+            pass
+        return tell_outcome(state) if state.latest_run is run else None
 
     @property
     def _state(self) -> WorldState:

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -21,18 +21,21 @@ _OWN = (
     *(_PACKAGE + folder + os.sep for folder in ("journal", "rank", "trace", "wire")),
     _PACKAGE + "record.py",
 )
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
-    os.path.dirname(torch.__file__) + os.sep,
-    "<frozen ",
-    "<eval_with_key>",
-    *_OWN,
+    _TORCH,
+    _PACKAGE,
 )
+# Any other name in angle brackets is generated code, such as the __init__ of a dataclass.
+_TYPED_BY_USER = ("<ipython-input", "<python-input", "<stdin>", "<expression>")
 
 # The kernel compiles a plain cell under a temporary name; users know it as "cell [3]".
 _labels: dict[str, str] = {}
 # Code that is the user's even if it is installed, such as a package run with -m.
 _user_folders: list[str] = []
+# Code from a file that has since been edited and loaded again, with its label, by its id.
+_outdated: dict[int, tuple[CodeType, str]] = {}
 
 
 def learn(notebook: Notebook) -> None:
@@ -50,10 +53,25 @@ def remember_source(file: str, source: str) -> None:
 def count_as_user_code(folder: str) -> None:
     _user_folders.append(folder)
     is_library.cache_clear()
+    is_framework.cache_clear()
 
 
 def label(file: str) -> str:
     return _labels.get(file, file)
+
+
+def label_of(code: CodeType) -> str:
+    if _outdated and id(code) in _outdated:
+        return _outdated[id(code)][1]
+    return _labels.get(code.co_filename, code.co_filename)
+
+
+def mark_as_outdated(file: str, codes: list[CodeType]) -> str:
+    """Give the code of an earlier text of this file a label of its own, and return that."""
+    earlier = {name for code, name in _outdated.values() if code.co_filename == file}
+    name = f"{file} (before reload {len(earlier) + 1})"
+    _outdated.update({id(code): (code, name) for code in codes})
+    return name
 
 
 def is_own(file: str) -> bool:
@@ -65,12 +83,21 @@ def is_library(file: str) -> bool:
     if file.startswith(tuple(_user_folders)):
         return False
     installed = "site-packages" in file or "dist-packages" in file or "torchinductor" in file
-    return installed or file.startswith(_LIBRARIES)
+    generated = file.startswith("<") and not file.startswith(_TYPED_BY_USER)
+    return installed or generated or file.startswith(_LIBRARIES)
+
+
+@functools.cache
+def is_framework(file: str) -> bool:
+    """Whether it is installed code other than torch and ddpkit, such as Lightning."""
+    installed = "site-packages" in file or "dist-packages" in file
+    return installed and is_library(file) and not file.startswith((_TORCH, _PACKAGE))
 
 
 def site_of(frame: FrameType, line: int | None = None) -> Site:
-    file = frame.f_code.co_filename
-    return Site(label(file), line or frame.f_lineno or 0, frame.f_code.co_name, is_library(file))
+    code = frame.f_code
+    line = line or frame.f_lineno or 0
+    return Site(label_of(code), line, code.co_name, is_library(code.co_filename))
 
 
 def main_frame() -> FrameType | None:

@@ -21,6 +21,8 @@ _C: Any = torch._C
 BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 META_KEY = _C.DispatchKey.Meta
 CUDA_KEY = _C.DispatchKey.CUDA
+without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+will_backward_run: Callable[[Any], bool] = _C._will_engine_execute_node
 graph_task_id: Callable[[], int] = _C._current_graph_task_id
 autograd_node: Callable[[], Any] = _C._current_autograd_node
 
@@ -63,6 +65,16 @@ def after_backward(callback: Callable[[], None]) -> None:
 def hide_from_compiler() -> None:
     """Keep torch.compile from tracing ddpkit's own frames."""
     torch._dynamo.trace_rules.add("ddpkit")
+
+
+def is_eager() -> bool:
+    """Whether reading a tensor would go unseen by tracers and dispatch modes."""
+    return not (_C._len_torch_dispatch_stack() or _C._get_tracing_state())
+
+
+def tensors_in(output: Any) -> list[torch.Tensor]:
+    """Those that DDP itself finds in a model's output."""
+    return list(torch.nn.parallel.distributed._find_tensors(output))
 
 
 def source_rank(work: Any) -> int:

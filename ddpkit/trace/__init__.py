@@ -11,6 +11,7 @@ from ddpkit.trace.records import (
     Site,
     Span,
     Timeout,
+    user_callers,
     user_site,
 )
 from ddpkit.trace.trace import Trace
@@ -27,5 +28,6 @@ __all__ = [
     "Span",
     "Timeout",
     "Trace",
+    "user_callers",
     "user_site",
 ]

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ddpkit.trace.issuers import Issuer, parse_issuer
+from ddpkit.trace.paths import Path
+from ddpkit.trace.words import name_file
 
 DEFAULT_GROUP = "default"
 # Every rank must call new_group in the same order, so those calls form a queue of their own.
@@ -33,12 +35,17 @@ class Site:
     library: bool = False
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
+        return f"{name_file(self.file)}, line {self.line}"
 
 
 def user_site(stack: tuple[Site, ...]) -> Site | None:
     """The user's innermost line in a stack."""
     return next((site for site in stack if not site.library), None)
+
+
+def user_callers(stack: tuple[Site, ...]) -> tuple[Site, ...]:
+    """The user's lines that led to that innermost one, outermost first."""
+    return tuple(site for site in stack if not site.library)[:0:-1]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,10 +77,12 @@ class Collective:
 
     site: Site | None = None  # the user's innermost line
     callers: tuple[Site, ...] = ()  # the user's lines around it, innermost first
+    framework: tuple[Site, ...] = ()  # its frames under the user's line, innermost first
     via: str | None = None  # the library function that the user's line called
     issuer: str = Issuer.USER.value  # or "DDP constructor", "gradient bucket 0", ...
     iteration: int | None = None  # of the DDP model that issued it, from 1
     visit: int | None = None  # how often the cell has made this call from this line
+    context: int | None = None  # a digest of its lines and loop passes, equal on ranks in step
     blocking: bool = False  # known to be waited for at once
     stream: int | None = None  # on a GPU, the caller's; a blocking call holds up the later ones
     batch: int | None = None  # shared by the calls that NCCL launched together
@@ -84,6 +93,11 @@ class Collective:
     finished_at: float | None = None
     waited: float | None = None  # on the timeout clock, until it finished or until now
     timeout: float | None = None
+
+    @property
+    def source(self) -> tuple[object, ...]:
+        """Where in the program it comes from. Two callers of one helper are two sources."""
+        return (self.site, self.callers, self.framework, self.issuer)
 
     @property
     def issued_by(self) -> Issuer:
@@ -160,6 +174,7 @@ class RankSnapshot:
     dropped: int = 0  # older finished calls that are no longer kept
     last_seq: Mapping[str, int] = field(default_factory=dict)  # last issued, by group
     spans: tuple[Span, ...] = ()
+    paths: tuple[Path, ...] = ()  # around a finding, oldest first
 
     @classmethod
     def unrecorded(cls, rank: int) -> RankSnapshot:

@@ -32,6 +32,9 @@ class Trace(Displayed, view="trace"):
     timeouts: tuple[Timeout, ...] = ()
     expiries: tuple[Expiry, ...] = ()
     sources: Mapping[str, str] = field(default_factory=dict)  # text by Site.file
+    finds_causes: bool = False  # the ranks recorded their paths
+    # By group, the seq from which its members' calls have come from different places.
+    out_of_step: Mapping[str, int] = field(default_factory=dict)
     evidence: Evidence | None = None  # only from logs and dumps
 
     @property

@@ -1,5 +1,7 @@
-"""How ranks, counts and durations are spelt, everywhere."""
+"""How ranks, files, counts and durations are spelt, everywhere."""
 
+import os
+import re
 from collections.abc import Collection, Iterable
 
 _MOST_RANGES = 8
@@ -43,6 +45,19 @@ def name_many(ranks: Collection[int], singular: str = "", plural: str = "") -> s
 
 def name_group(group: str) -> str:
     return "default group" if group == "default" else f"group {group}"
+
+
+def name_file(file: str) -> str:
+    """A path as the user would type it: from the working folder, if it lies below that."""
+    try:
+        return file.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:  # the folder has been deleted
+        return file
+
+
+def name_installed(file: str) -> str:
+    """A library's file, from its package on."""
+    return re.sub(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/", "", file)
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ddpkit.diagnosis import diagnose
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.errors import StateError
 from ddpkit.trace import Collective, RankSnapshot, Trace
@@ -87,13 +88,26 @@ class Activity:
                 yield Event(rank.rank, rank.failure.at or 0, rank.state)
 
     def holdups(self) -> list[Holdup]:
-        """A wait is put down to the ranks that are still absent, or else to the last to arrive."""
+        """Who kept whom waiting, the longest wait first.
+
+        A wait that is part of a finding is put down to its culprits. Any other is put down to the
+        ranks that are still absent, or else to the last to arrive.
+        """
+        blamed = {
+            rank: finding.culprits
+            for finding in reversed(diagnose(self.trace).findings)
+            for rank in (*finding.waiting, *finding.culprits)
+            if finding.culprits
+        }
         waits: dict[tuple[int, ...], list[_Wait]] = defaultdict(list)
         need, on_one_clock = self.waits.need, self.trace.origin == "live"
         for calls in self.meetings():
             last = max(calls, key=lambda call: call.issued_at or 0)
             for start, end, call in filter(None, map(self._wait, calls)):
-                if call.unfinished and (absent := need(call).absent - self.waits.unrecorded):
+                if call.unfinished and not need(call).met and call.rank in blamed:
+                    if call.rank not in blamed[call.rank]:
+                        waits[tuple(blamed[call.rank])].append(_Wait(start, end, call))
+                elif call.unfinished and (absent := need(call).absent - self.waits.unrecorded):
                     waits[tuple(sorted(absent))].append(_Wait(start, end, call))
                 elif on_one_clock and start < (last.issued_at or 0) <= end:
                     waits[last.rank,].append(_Wait(start, last.issued_at or 0, call))

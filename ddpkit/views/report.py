@@ -3,12 +3,15 @@
 import textwrap
 from collections.abc import Iterator, Mapping
 from html import escape
+from itertools import takewhile
 
 from ddpkit.diagnosis.report import Finding, Mark, Report
-from ddpkit.trace.words import name_ranks
+from ddpkit.trace import Site
+from ddpkit.trace.words import name_file, name_ranks
 
 _WIDTH = 100
 _MOST_MARKS = 8
+_MOST_CALLERS = 3
 _ACCENTS = {
     "finding": "var(--jp-error-color1, #d32f2f)",
     "warning": "var(--jp-warn-color1, #f57c00)",
@@ -56,16 +59,17 @@ def _blocks(report: Report) -> Iterator[_Block]:
 
 
 def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:
+    marks, cause = finding.sites[:_MOST_MARKS], finding.cause
     by_file: dict[str | None, list[Mark]] = {}
-    for mark in finding.sites[:_MOST_MARKS]:
+    for mark in [*(cause.marks if cause else []), *marks, *_caller_marks(marks)]:
         by_file.setdefault(mark.site.file if mark.site else None, []).append(mark)
 
-    lines = []
+    lines = _wrap("cause:  ", f"{cause.summary}.") if cause else []
     for file, marks in by_file.items():
         if file is None:
             lines += [f"  {_label(mark)} (line unknown)" for mark in marks]
         elif source := sources.get(file):
-            lines += _excerpt(file, source.splitlines(), marks)
+            lines += _excerpt(name_file(file), source.split("\n"), marks)
         else:
             lines += [f"  {mark.site}  <- {_label(mark)}" for mark in marks]
     if len(finding.sites) > _MOST_MARKS:
@@ -74,6 +78,19 @@ def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:
         for index, sentence in enumerate(sentences):
             lines += _wrap(f"{'' if index else label:8}", sentence)
     return lines + _wrap("help:   ", finding.help)
+
+
+def _caller_marks(marks: list[Mark]) -> list[Mark]:
+    """The lines through which the ranks came to their sites, less those that all came through."""
+    chains = [mark.callers for mark in marks if mark.site and mark.ranks]
+    differ = len(set(chains)) > 1
+    agreed = takewhile(lambda sites: len(set(sites)) == 1, zip(*chains, strict=False))
+    shared = len(list(agreed)) if differ else 0
+    ranks: dict[Site, list[int]] = {}
+    for mark in marks:
+        for site in mark.callers[shared:][-_MOST_CALLERS:] if mark.ranks else ():
+            ranks.setdefault(site, []).extend(mark.ranks)
+    return [Mark(ranks=each, site=site, note="inside this call") for site, each in ranks.items()]
 
 
 def _excerpt(file: str, source: list[str], marks: list[Mark]) -> list[str]:

@@ -9,7 +9,7 @@ from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
 from ddpkit.trace import Site, Trace
-from ddpkit.trace.words import name_ranks
+from ddpkit.trace.words import name_file, name_ranks
 from ddpkit.views.markup import Line, Styled, markup, note, tag
 from ddpkit.views.signs import Sign, rank_sign
 from ddpkit.views.status import doing
@@ -37,7 +37,8 @@ def marked(trace: Trace) -> Markup:
     if not files:
         return note("No rank stands on a line of your code.")
     return Markup().join(
-        tag("div", file, look="strong") + tag("pre", *_excerpt(trace.sources.get(file, ""), marks))
+        tag("div", name_file(file), look="strong")
+        + tag("pre", *_excerpt(trace.sources.get(file, ""), marks))
         for file, marks in files.items()
     )
 

@@ -1,20 +1,18 @@
 """All ranks' Python stacks as one tree, which branches where the user's frames part."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 
 from ddpkit.trace import RankSnapshot, Site, Trace, user_site
 from ddpkit.trace.display import Displayed
-from ddpkit.trace.words import count, name_ranks
+from ddpkit.trace.words import count, name_file, name_installed, name_ranks
 from ddpkit.views.markup import Line, Styled, lines_html, lines_text, output
 from ddpkit.views.signs import rank_sign
 from ddpkit.views.source import code_at
 from ddpkit.views.status import doing
 
 _MOST_LIBRARY_FRAMES = 4
-_INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/")
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,6 +95,6 @@ def _leaf(rank: RankSnapshot) -> Iterator[Line]:
 
 
 def _where(site: Site) -> str:
-    file = _INSTALLED.sub("", site.file) if site.library else site.file
+    file = name_installed(site.file) if site.library else name_file(site.file)
     function = "" if site.function in ("", "<module>") else f", in {site.function}"
     return f"{file}, line {site.line}{function}"

@@ -1,10 +1,12 @@
 """The messages. Times are `time.monotonic()`, which all processes of one machine share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ddpkit.trace import Collective, Failure, Site, Span
 from ddpkit.trace.faults import Fault, Place
+from ddpkit.trace.paths import Breakpoint
 
 # To and from the fork server.
 
@@ -21,6 +23,7 @@ class Fork:
     world_size: int
     backend: str
     mode: Literal["guard", "observe"]
+    find_causes: bool
     join: bool  # initialise the default group; a script does that itself
     port: int
     environ: dict[str, str]
@@ -68,6 +71,7 @@ class Run:
     paused: bool = False
     script: Script | None = None
     count_lines: bool = False
+    stop_before: Mapping[int, Breakpoint] = field(default_factory=dict)  # by rank
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Remove:
 
 @dataclass(frozen=True)
 class Locate:
-    """Answered with the main thread's stack."""
+    """Answered with the main thread's stack, and its path since its latest call."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class Evaluate:
     """Answered with a pickle of the value, or of its summary."""
 
     expression: str
-    summary: Literal["parts", "variables"] | None = None
+    summary: Literal["parts", "variables", "brief"] | None = None
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,15 @@ class Ended:
     failure: Failure | None = None
     stack: tuple[Site, ...] = ()  # where it raised
     failed_call: int | None = None  # the call whose wait raised
+    path: bytes = b""  # since its latest call
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The text of a file as the rank compiled it, whatever happens to the file afterwards."""
+
+    file: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -209,6 +222,7 @@ class StopPoint:
     stack: tuple[Site, ...]
     upcoming: Collective | None
     groups: dict[str, tuple[int, ...]]  # that of `upcoming`, which no call may have used yet
+    path: bytes = b""  # since its latest call
     sleep_id: int = 0
     sleep_began: float = 0
     sleep_seconds: float = 0

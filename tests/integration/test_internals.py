@@ -46,6 +46,11 @@ NAMES = [
     (torch.utils._device, "DeviceContext"),
     *((torch.nn.Module, name) for name in frames.MODULE_CALL_FRAMES),
     (torch, "_C"),
+    (torch._C, "DisableTorchFunction"),
+    (torch._C, "_will_engine_execute_node"),
+    (torch._C, "_len_torch_dispatch_stack"),
+    (torch._C, "_get_tracing_state"),
+    (torch.nn.parallel.distributed, "_find_tensors"),
     (torch, "_dynamo"),
     (torch.jit, "_builtins"),
     (torch.utils, "_device"),
@@ -142,6 +147,7 @@ def test_each_private_name_has_a_canary():
 def test_no_other_module_of_a_rank_uses_a_private_name_of_torchs():
     of_python = {"_clear", "_config", "_exit", "_make", "_run_exitfuncs", "_threading_atexits"}
     of_python |= {"_exit_function", "_make_function"}  # the last is cloudpickle's
-    own = {"_at", "_Event", "_like"}
+    of_python.add("_attributes")
+    own = {"_at", "_quiet", "_Event", "_like"}
     modules = set(Path(internals.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}
     assert {name for path in modules for name in private_names(path)} - of_python - own == set()

@@ -8,7 +8,7 @@ from ddpkit.diagnosis.logs.phrases import known
 from ddpkit.diagnosis.logs.summary import TimeoutSummary
 from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.diagnosis.votes import grouped, minority
-from ddpkit.trace import ops, user_site
+from ddpkit.trace import ops, user_callers, user_site
 from ddpkit.trace.evidence import (
     Disagreement,
     DumpSignal,
@@ -35,7 +35,13 @@ def _marks(run: Run, ranks: list[int], note: str = "") -> list[Mark]:
     last = {traceback.rank: traceback.stack for traceback in run.all(Traceback)}
     lines = {rank: site for rank in ranks if (site := user_site(last.get(rank, ())))}
     return [
-        Mark(ranks=side, site=lines[side[0]], op=op_of(last[side[0]]), note=note)
+        Mark(
+            ranks=side,
+            site=lines[side[0]],
+            op=op_of(last[side[0]]),
+            note=note,
+            callers=user_callers(last[side[0]]),
+        )
         for side in reversed(grouped(lines, lambda rank: (lines[rank].file, lines[rank].line)))
     ]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ddpkit.diagnosis.report import Mark
 from ddpkit.diagnosis.votes import grouped
-from ddpkit.trace import user_site
+from ddpkit.trace import user_callers, user_site
 from ddpkit.trace.evidence import Run, Stack, Traceback, Wait
 from ddpkit.trace.issuers import Issuer
 from ddpkit.trace.stacks import in_backward, issuer_of, op_of
@@ -111,7 +111,13 @@ class Stacks:
         if site is None and self._cut_short:
             site = user_site(self._cut_short[0])
             note = "as far as a traceback that is cut short goes"
-        return Mark(ranks=ranks, site=site, op=op_of(stack) or wait.torch_op, note=note)
+        return Mark(
+            ranks=ranks,
+            site=site,
+            op=op_of(stack) or wait.torch_op,
+            note=note,
+            callers=user_callers(stack),
+        )
 
 
 def _in_call(traceback: Traceback) -> bool:

@@ -1,6 +1,6 @@
 """The diagnosis of queues, for live worlds, recordings and dumps alike."""
 
-from ddpkit.diagnosis.queues.drift import with_drift
+from ddpkit.diagnosis.queues.causes import stretches_of, with_cause
 from ddpkit.diagnosis.queues.hazards import find_warnings
 from ddpkit.diagnosis.queues.notes import notes_on
 from ddpkit.diagnosis.queues.rules import find
@@ -14,10 +14,11 @@ def diagnose_queues(trace: Trace, provisional: bool = False) -> Report:
     """Apply every rule. A `provisional` report leaves open a vote that a moving rank could tip."""
     waits = Waits(trace)
     findings = find(waits, provisional)
+    out_of_step = [stretch for finding in findings for stretch in stretches_of(waits, finding)]
     return Report(
         world_size=trace.world_size,
-        findings=[with_drift(waits, finding) for finding in findings],
-        warnings=find_warnings(waits),
+        findings=[with_cause(waits, finding, provisional) for finding in findings],
+        warnings=find_warnings(waits, out_of_step),
         timeouts=_timeouts(waits),
         notes=notes_on(waits, bool(findings)),
         sources=trace.sources,

@@ -22,7 +22,7 @@ from ddpkit.diagnosis.queues.stalled import stalled
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.diagnosis.votes import grouped
-from ddpkit.trace import DEFAULT_GROUP, Collective, Expiry, RankSnapshot
+from ddpkit.trace import DEFAULT_GROUP, Collective, Expiry, RankSnapshot, user_callers
 from ddpkit.trace.words import duration, name_many
 
 # The record of a living rank is never older than this.
@@ -143,7 +143,12 @@ def _last_seen(away: list[RankSnapshot]) -> list[Mark]:
     running = [rank for rank in away if rank.state == "running"]
     last = [call for rank in away if rank.state != "running" for call in rank.collectives[-1:]]
     return [
-        Mark(ranks=[rank.rank for rank in same], site=same[0].site, note="last seen running")
+        Mark(
+            ranks=[rank.rank for rank in same],
+            site=same[0].site,
+            note="last seen running",
+            callers=user_callers(same[0].stack),
+        )
         for same in grouped(running, lambda rank: rank.site)
     ] + [
         Mark(ranks=ranks_of(side), site=call.site, note=f"last call: {call.op}, {place(call)}")

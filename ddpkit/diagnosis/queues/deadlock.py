@@ -58,7 +58,7 @@ def _missing(waits: Waits, awaited: Side, ended: list[int], provisional: bool) -
         wanted, cause = "it", parting(waits.ranks, calls, ended)
 
     seen = [
-        matched_before(first, waits.partial) + "A longer timeout cannot help.",
+        matched_before(waits, first, waits.partial) + "A longer timeout cannot help.",
         *queued_behind(waits, calls),
     ]
     if undecided:
@@ -148,7 +148,7 @@ def _cycle(waits: Waits, cycle: set[int], provisional: bool) -> Finding:
     calls += [call for call in bystanders if position(call) in places]
     sides = split(calls, lambda call: (call.group, call.seq, call.op))
     undecided = waits.undecided(waits.ahead_of(cycle))
-    culprits = [] if provisional and undecided else minority(map(ranks_of, sides))
+    culprits = [] if provisional and undecided else _odd_ones_out(waits, sides)
 
     seen = [
         f"{name_ranks(ranks_of(side), 'waits', 'wait')} in {describe(side[0])} "
@@ -187,6 +187,22 @@ def _cycle(waits: Waits, cycle: set[int], provisional: bool) -> Finding:
         likely=likely,
         help=_cycle_help(calls),
     )
+
+
+def _odd_ones_out(waits: Waits, sides: list[Side]) -> list[int]:
+    """The ranks that are outvoted in every group of a cycle. Often there are none.
+
+    A rank that skips a call in a small group leaves its partners there as the minority of the
+    world, so a vote of all waiting ranks would blame the victims.
+    """
+    votes = [
+        set(minority([ranks_of(waits.calls[position(call)]), waits.need(call).absent]))
+        for call, *_ in sides
+        if not call.point_to_point
+    ]
+    if not votes:
+        return minority(map(ranks_of, sides))
+    return sorted(set.intersection(*votes))
 
 
 def _for_whom(waits: Waits, call: Collective) -> str:

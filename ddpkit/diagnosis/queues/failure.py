@@ -6,7 +6,7 @@ from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.queues.sides import describe, marks, place
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding, Mark
-from ddpkit.trace import Failure, RankSnapshot
+from ddpkit.trace import Failure, RankSnapshot, user_callers
 from ddpkit.trace.words import name_ranks
 
 _GUESSES = {
@@ -86,7 +86,12 @@ def _finding(waits: Waits, failures: dict[int, Failure], echoes: set[int]) -> Fi
         culprits=culprits,
         waiting=waiting,
         sites=[
-            Mark(ranks=culprits, site=failure.site, note="last seen here" if dead else verb),
+            Mark(
+                ranks=culprits,
+                site=failure.site,
+                note="last seen here" if dead else verb,
+                callers=user_callers(waits.ranks[culprits[0]].stack),
+            ),
             *marks(waits, calls),
         ],
         seen=seen,

@@ -30,7 +30,7 @@ def parting(ranks: Sequence[RankSnapshot], calls: Sequence[Collective], ended: l
     """Why the ranks that made `calls`, and those that `ended`, did not all make the same call."""
     signs = _Signs([ranks[rank] for rank in ranks_of(calls) + ended], calls)
     return (
-        signs.outside_join()
+        outside_join(calls)
         or signs.skipped_backward()
         or signs.extra_forward()
         or signs.skipped_sync_batch_norm()
@@ -40,21 +40,24 @@ def parting(ranks: Sequence[RankSnapshot], calls: Sequence[Collective], ended: l
     )
 
 
+def outside_join(calls: Sequence[Collective]) -> Guess | None:
+    """Join cannot mend a loop that makes collectives of its own, whatever made it uneven."""
+    joined = [call for call in calls if call.issued_by is Issuer.JOIN]
+    if not joined or len(joined) == len(calls):
+        return None
+    return Guess(
+        ["Join stands in for DDP's own collectives, and knows of no others in the loop."],
+        "move other collectives out of the Join block, or give every rank the same number of "
+        f"iterations. {lessons.UNEVEN_DATA}",
+    )
+
+
 @dataclass(frozen=True)
 class _Signs:
     """Each method gives its cause if the calls bear its signs."""
 
     ranks: Sequence[RankSnapshot]
     calls: Sequence[Collective]
-
-    def outside_join(self) -> Guess | None:
-        if not (joined := self._issued_by(Issuer.JOIN)) or len(joined) == len(self.calls):
-            return None
-        return Guess(
-            ["Join stands in for DDP's own collectives, and knows of no others in the loop."],
-            "move other collectives out of the Join block, or give every rank the same number of "
-            f"iterations. {lessons.UNEVEN_DATA}",
-        )
 
     def skipped_backward(self) -> Guess | None:
         ahead = [call for call in self._issued_by(*_FORWARD) if self._behind(call)]
@@ -92,18 +95,18 @@ class _Signs:
         )
 
     def fewer_passes(self) -> Guess | None:
-        for call in {(call.site, call.issuer): call for call in self.calls}.values():
+        for call in {call.source: call for call in self.calls}.values():
             if behind := self._behind(call):
-                what = "passes: fewer batches or keys, a skipped batch, or a loop left alone"
+                what = "passes: fewer batches or keys, a skipped batch, or a loop left early"
                 if call.issued_by is Issuer.GRADIENT_BUCKET:
                     what = (
-                        "gradient syncs: fewer batches, a skipped batch, a loop left alone, or "
+                        "gradient syncs: fewer batches, a skipped batch, a loop left early, or "
                         "no_sync out of step"
                     )
                 return Guess(
                     [f"{name_ranks(behind)} made fewer {what}."],
-                    "give every rank the same number of iterations, agree across ranks on each "
-                    f"skip or break, or use Join. {lessons.UNEVEN_DATA}",
+                    "give every rank the same number of iterations, and agree across ranks on "
+                    f"each skip or break. {lessons.UNEVEN_DATA}",
                 )
         return None
 

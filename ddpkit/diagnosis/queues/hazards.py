@@ -1,8 +1,9 @@
 """Warnings: what did not hang, but is worth a look."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ddpkit.diagnosis import lessons
+from ddpkit.diagnosis.queues.drift import Stretch
 from ddpkit.diagnosis.queues.pairing import Pairing
 from ddpkit.diagnosis.queues.sides import describe, marks, place, ranks_of, split
 from ddpkit.diagnosis.report import Finding, WarningKind
@@ -11,14 +12,16 @@ from ddpkit.trace.issuers import Issuer
 from ddpkit.trace.words import duration, name_ranks
 
 
-def find_warnings(pairing: Pairing) -> list[Finding]:
-    """One warning for each kind and set of lines, at its first occurrence."""
+def find_warnings(pairing: Pairing, explained: Sequence[Stretch]) -> list[Finding]:
+    """One warning for each kind and set of lines, but none for calls that a finding explains."""
     found: dict[object, Finding] = {}
     for calls in pairing.calls.values():
         done = all(call.state == "finished" for call in calls)
+        if any(calls[0] in stretch for stretch in explained):
+            continue
         if done and not pairing.is_past(calls) and not pairing.disagree(calls):
             for kind, headline, advice in _hazards(calls):
-                key = (kind, frozenset(call.site for call in calls))
+                key = (kind, frozenset((call.site, call.callers) for call in calls))
                 if key not in found:
                     found[key] = Finding(
                         kind=kind,
@@ -45,12 +48,15 @@ def _hazards(calls: list[Collective]) -> Iterator[tuple[WarningKind, str, str]]:
         )
     if any(call.issued_by is Issuer.JOIN for call in calls):
         return  # it stands in for other ranks' calls by design
-    if not first.point_to_point and len({call.site for call in calls} - {None}) > 1:
+    if first.op.endswith("barrier"):
+        return  # it moves no data, and "rank 0 first" pairs two lines on purpose
+    lines = {(call.site, call.callers) for call in calls if call.site}
+    if not first.point_to_point and len(lines) > 1:
         yield (
             "different-lines",
             f"{first.op} paired up from different lines",
-            'that is fine if you meant it, as in the "rank 0 first" barrier idiom. Otherwise the '
-            f"ranks are out of step. {lessons.PAIRING}",
+            "that is fine if you meant it, as when the root of a broadcast has a line of its own. "
+            f"Otherwise the ranks are out of step. {lessons.PAIRING}",
         )
     elif ops.named(first.op).elementwise:
         sides = split(calls, lambda call: call.shapes)

@@ -80,7 +80,7 @@ def _finding(waits: Waits, calls: list[Collective], provisional: bool) -> Findin
         culprits = []
 
     blocked = {rank for rank, held in waits.awaited.items() if _at_or_behind(held[0], first)}
-    seen = [matched_before(first, waits.partial) + _consequence(waits.trace, calls)]
+    seen = [matched_before(waits, first, waits.partial) + _consequence(waits.trace, calls)]
     if waits.partial:
         seen.append("It is the first disagreement among the calls that are still on record.")
     if absent:
@@ -133,7 +133,7 @@ def _arguments(waits: Waits, calls: list[Collective], sides: list[Side]) -> tupl
         return headline, Guess(["the ranks built different models."], "build one model on all.")
     if all(call.issued_by in SYNC_BATCH_NORM for call in calls):
         return headline, parting(waits.ranks, calls, [])  # different sizes mean different layers
-    if not calls[0].point_to_point and len({(call.site, call.issuer) for call in calls}) > 1:
+    if not calls[0].point_to_point and len({call.source for call in calls}) > 1:
         # Different lines that happen to use one op: the arguments are only the symptom.
         cause = parting(waits.ranks, calls, [])
         return headline, replace(cause, likely=["these are different calls.", *cause.likely])

@@ -6,7 +6,7 @@ from ddpkit.diagnosis.queues.pairing import Pairing
 from ddpkit.diagnosis.report import Mark
 from ddpkit.trace import STARTUP, Collective, RankSnapshot
 from ddpkit.trace.issuers import Issuer
-from ddpkit.trace.words import count, name_group, name_ranks, ordinal
+from ddpkit.trace.words import count, name_group, name_installed, name_ranks, ordinal
 
 Side = list[Collective]
 
@@ -50,9 +50,9 @@ def place(call: Collective) -> str:
 
 def passes(rank: RankSnapshot, other: Collective) -> int:
     """How often `rank` has made the call that `other` is making."""
-    same = (other.site, other.callers, other.issuer)
+    source = other.source
     for call in reversed(rank.collectives):
-        if (call.site, call.callers, call.issuer) == same:
+        if call.source == source:
             return call.visit or 0
     return 0
 
@@ -64,28 +64,71 @@ def passes_note(rank: RankSnapshot, other: Collective) -> str:
     return f"after {count(made, 'pass', 'passes')} of line {other.site.line}"
 
 
+def mark_at(call: Collective, ranks: list[int], note: str = "") -> Mark:
+    library = call.framework[0] if call.framework else None
+    callers = call.callers[::-1]
+    return Mark(
+        ranks=ranks, site=call.site, op=call.op, note=note, callers=callers, library=library
+    )
+
+
 def marks(pairing: Pairing, calls: Sequence[Collective]) -> list[Mark]:
-    """One mark for each line that these calls stand on, the smallest side first."""
-    sides = split(calls, lambda c: (c.site, c.op, c.group, c.issuer, c.via, c.signature, c.visit))
+    """One mark for each place that these calls come from, the smallest side first."""
+    sides = split(calls, lambda c: (c.source, c.op, c.group, c.via, c.signature, c.visit))
     several_groups = len({call.group for call in calls}) > 1
-    found = []
-    for side in sides:
-        call, ranks = side[0], ranks_of(side)
-        rivals = (other[0] for other in sides if other[0].site != call.site)
-        note = next(filter(None, (passes_note(pairing.ranks[call.rank], r) for r in rivals)), "")
-        if not note and (call.visit or 0) > 1:
-            note = f"on {'its' if len(ranks) == 1 else 'their'} {ordinal(call.visit or 0)} pass"
-        if several_groups:
-            note = f"{name_group(call.group)}, {note}".rstrip(", ")
-        if call.via and call.via not in describe(call):
-            note = f"inside {call.via}, {note}".rstrip(", ")
-        found.append(Mark(ranks=ranks, site=call.site, op=call.op, note=note))
-    return found
+    rivals = [side[0] for side in sides]
+
+    def note(call: Collective, ranks: int) -> str:
+        rank, own = pairing.ranks[call.rank], call.source
+        behind = (passes_note(rank, rival) for rival in rivals if rival.source != own)
+        words = next(filter(None, behind), "")
+        if not words and (call.visit or 0) > 1:
+            words = f"on {'its' if ranks == 1 else 'their'} {ordinal(call.visit or 0)} pass"
+        parts = [
+            call.via and call.via not in describe(call) and f"inside {call.via}",
+            several_groups and name_group(call.group),
+            words,
+            _place_in_framework(call, rivals),
+        ]
+        return ", ".join(part for part in parts if part)
+
+    # Ranks that stand together may have come different ways, and each is told only its own.
+    return [
+        mark_at(alike[0], ranks_of(alike), note(alike[0], len(alike)))
+        for side in sides
+        for alike in split(side, lambda call: note(call, ranks=2))
+    ]
 
 
-def matched_before(call: Collective, partial: bool) -> str:
+def _place_in_framework(call: Collective, rivals: list[Collective]) -> str:
+    """Its innermost frame there, after the one at which its way parts from a rival's."""
+    if not call.framework:
+        return ""
+    frames = [call.framework[0]]
+    for rival in rivals:
+        pairs = zip(reversed(call.framework), reversed(rival.framework), strict=False)
+        if parted := next((own for own, theirs in pairs if own != theirs), None):
+            frames = list(dict.fromkeys([parted, *frames]))
+            break
+    return "in " + " > ".join(
+        f"{site.function} ({name_installed(site.file)}:{site.line})" for site in frames
+    )
+
+
+def in_step(calls: Sequence[Collective]) -> bool:
+    """Whether calls that pair up come from one place in the program, as far as they tell."""
+    own = [call for call in calls if call.issued_by is not Issuer.JOIN]
+    if any(call.context for call in own):
+        return len({call.context for call in own} - {None}) == 1
+    return len({(call.source, call.visit) for call in own}) < 2
+
+
+def matched_before(pairing: Pairing, call: Collective, partial: bool) -> str:
     """What is known of the queue ahead of the first call that went wrong."""
     if partial or call.seq is None or call.seq == 1 or call.op == "new_group":
+        return ""
+    before = pairing.calls.get((call.group, call.seq - 1), [])
+    if not in_step(before) and not pairing.is_past(before):
         return ""
     return f"seq {'1' if call.seq == 2 else f'1-{call.seq - 1}'} matched on all ranks. "
 

@@ -12,7 +12,7 @@ from ddpkit.diagnosis.queues.sides import (
 from ddpkit.diagnosis.queues.stalled import stalled
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding, Mark
-from ddpkit.trace import Collective, Expiry, RankSnapshot
+from ddpkit.trace import Collective, Expiry, RankSnapshot, user_callers
 from ddpkit.trace.words import duration, name_ranks
 
 
@@ -36,12 +36,13 @@ def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
     activity = doing.pop() if len(doing) == 1 else "still working"
     sites: dict[object, Mark] = {}
     for rank in slow:
-        mark = Mark(ranks=[], site=rank.site, note=_doing(rank))
-        sites.setdefault((rank.site, mark.note), mark).ranks.append(rank.rank)
+        mark = Mark(ranks=[], site=rank.site, note=_doing(rank), callers=user_callers(rank.stack))
+        sites.setdefault((rank.site, mark.callers, mark.note), mark).ranks.append(rank.rank)
 
     waited = duration(first.waited or 0)
     seen = [
-        f"{matched_before(first, waits.partial)}{name_ranks(ranks_of(calls))} waited {waited}.",
+        matched_before(waits, first, waits.partial)
+        + f"{name_ranks(ranks_of(calls))} waited {waited}.",
         *queued_behind(waits, calls),
     ]
     # A blocking call on a rank that runs belongs to another of its threads.
@@ -82,8 +83,7 @@ def _help(slow: list[RankSnapshot], overdue: Collective) -> str:
             "the wait is for a batch. Look for a slow or stuck sample; DataLoader(timeout=...) "
             "turns a stuck worker into an error."
         )
-    lesson = lessons.SLOW_EVALUATION if overdue.op == "barrier" else lessons.RANK0_VALIDATION
     return (
         "share the work among the ranks, shorten it, or set a timeout above its whole length. "
-        f"A barrier only moves the wait. {lesson}"
+        f"A barrier only moves the wait. {lessons.on_slow_rank(overdue.op)}"
     )

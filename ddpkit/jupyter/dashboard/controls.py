@@ -1,5 +1,6 @@
 """The buttons. Each makes one call on the world, and shows that call."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -31,11 +32,13 @@ class Controls:
         parts.show(self._echo, note("Each click shows its Python call here."))
         unit = parts.html()
         parts.show(unit, "s")
+        self._rewind_button = self._button("Rewind", "world.rewind()", self._rewind)
         self.widget = parts.box(
             "bar",
             parts.button("Step all", "world.step()", lambda: self.step(None)),
             self._button("Run", "world.resume()", lambda world: world.resume(wait=False)),
             self._button("Pause", "world.pause()", lambda world: world.pause(wait=False)),
+            self._rewind_button,
             self._button("Cancel", "world.cancel()", lambda world: world.cancel()),
             self._button("Restart", "world.restart()", lambda world: world.restart()),
             parts.with_classes(self._rank, "field apart"),
@@ -68,6 +71,13 @@ class Controls:
     def _remover(self, fault: Fault) -> Any:
         remove = self._button(f"{fault}  ✕", "world.remove(fault)", lambda w: w.remove(fault))
         return parts.with_classes(remove, "cell chip delayed")
+
+    def _rewind(self, world: Steerable) -> None:
+        """The rerun may be long, so another thread waits for it, and Cancel stays free."""
+        tell = partial(self._make, "world.rewind()", lambda _: self._source.await_rewind())
+        outcome = threading.Thread(target=tell, name="ddpkit-dashboard-rewind", daemon=True)
+        world.rewind(wait=False)
+        self._worker.submit(outcome.start)  # after this move has shown its own call
 
     def _delay(self) -> None:
         rank, seconds = self._rank.value, self._seconds.value

@@ -62,9 +62,12 @@ class Call:
     visit: int = 0
     iteration: int = 0
     batch: int = 0
+    context: int = 0
+    path: bytes = b""  # until it is issued
 
     id: int = 0
     note: int = 0
+    path_offset: int = 0
     seq: int = 0
     turn: int = 0
     state: int = HELD
@@ -126,6 +129,8 @@ class Ledger:
             note = (description.fields, description.group.members)
             description.note = self._journal.write_note(note)
         call.note = description.note
+        if call.path:
+            call.path_offset, call.path = self._journal.write_path(call.path), b""
         call.id = self._journal.next_id(self.unfinished, self._latest.values())
         if not description.point_to_point:
             group = description.group.name
@@ -173,6 +178,8 @@ class Ledger:
             call.visit,
             call.iteration,
             call.batch,
+            call.context,
+            call.path_offset,
             call.issued_at,
             call.started_at,
             call.blocked_at,

@@ -5,6 +5,7 @@ import sys
 import threading
 from dataclasses import dataclass, field
 from types import FrameType
+from zlib import crc32
 
 import torch.distributed as dist
 
@@ -36,11 +37,13 @@ class Origin:
 
     site: Site | None
     callers: tuple[Site, ...]
+    framework: tuple[Site, ...]  # the frames of the one that the user called
     via: str | None
     issuer: Issuer
     waits_at_once: bool  # send and recv, as against isend and irecv
     in_comm_hook: bool
     codes: list[object]  # kept alive, because the cache knows them by their id
+    digest: int  # of the lines, which is the same in every process
     visits: dict[str, tuple[int, int | None]] = field(default_factory=dict)
 
     def visit(self, issuer: str, occasion: int | None = None) -> int:
@@ -88,6 +91,11 @@ def acts_for_main() -> bool:
     return threading.get_ident() == frames.MAIN_THREAD or internals.graph_task_id() >= 0
 
 
+def cell_frame() -> FrameType | None:
+    """The frame of the cell's thread, for a call that this thread makes on its behalf."""
+    return sys._getframe(1) if threading.get_ident() == frames.MAIN_THREAD else frames.main_frame()
+
+
 def _calling_frames() -> list[FrameType]:
     stack = frames.cell_frames(sys._getframe(2))
     if threading.get_ident() != frames.MAIN_THREAD and acts_for_main():
@@ -104,9 +112,11 @@ def _read(stack: list[FrameType]) -> Origin:
     in_backward = any(site.function == BACKWARD_FRAME for site in sites)
     in_comm_hook = in_backward and hooked_bucket() is not None
     issuer = Issuer.GRADIENT_BUCKET if in_comm_hook else _issuer(sites[: len(below)])
+    framework = _framework_frames(below)
     return Origin(
         site=users[0] if users else None,
         callers=tuple(users[1:]),
+        framework=framework,
         via=_via(below, issuer),
         issuer=issuer,
         waits_at_once=any(
@@ -114,6 +124,7 @@ def _read(stack: list[FrameType]) -> Origin:
         ),
         in_comm_hook=in_comm_hook,
         codes=codes,
+        digest=crc32(ascii([(site.file, site.line) for site in (*framework, *users)]).encode()),
     )
 
 
@@ -130,6 +141,13 @@ def _issuer(below: list[Site]) -> Issuer:
         if node is None or hasattr(node, "variable"):
             return Issuer.GRADIENT_BUCKET
     return Issuer.USER
+
+
+def _framework_frames(below: list[FrameType]) -> tuple[Site, ...]:
+    """Those of the package that the user's line called, such as Trainer's, innermost first."""
+    installed = [frame for frame in below if frames.is_framework(frame.f_code.co_filename)]
+    package = _package(installed[-1]) if installed else None
+    return tuple(frames.site_of(frame) for frame in installed if _package(frame) == package)
 
 
 def _via(below: list[FrameType], issuer: Issuer) -> str | None:

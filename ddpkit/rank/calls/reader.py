@@ -73,6 +73,7 @@ class CallReader:
 
     def describe(self, group: Group, origin: Origin, fields: dict[str, Any]) -> Description:
         where = {"site": origin.site, "callers": origin.callers, "via": origin.via}
+        where["framework"] = origin.framework
         whose = {"rank": self._rank, "group": group.name, "timeout": group.timeout}
         return Description(group, where | whose | fields)
 

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 from typing import NoReturn
 
@@ -19,6 +20,7 @@ from ddpkit.rank.cpu.swap import swap_cuda_for_cpu
 from ddpkit.rank.failures import describe_error
 from ddpkit.rank.guard.lookahead import Lookahead
 from ddpkit.rank.guard.peers import PeerChannel
+from ddpkit.rank.paths import probes
 from ddpkit.rank.process.cells import Cells
 from ddpkit.rank.process.rendezvous import Rendezvous
 from ddpkit.rank.status import Cancelled, Status
@@ -53,7 +55,7 @@ class Agent:
         self._launcher = CallLauncher(status, peers, guarded=world.mode == "guard")
         self._lookahead = Lookahead(status, peers)
         self._stepper = Stepper(status, self._launcher.ledger, self._lookahead)
-        self._tap = Tap(rank, world.world_size, self._launcher, self._stepper)
+        self._tap = Tap(rank, world.world_size, self._launcher, self._stepper, world.find_causes)
         self._runs: queue.SimpleQueue[m.Run] = queue.SimpleQueue()
         self._busy = False
         self._cancelled_at = 0.0
@@ -79,6 +81,7 @@ class Agent:
             start = time.monotonic()
             with counting_lines(self._status) if cell.count_lines else contextlib.nullcontext():
                 ended = self._run(cell)
+            ended = replace(ended, path=probes.peek_path(None))
             for stream in sys.stdout, sys.stderr:
                 with contextlib.suppress(Exception):
                     stream.flush()
@@ -127,7 +130,10 @@ class Agent:
             case m.Run():
                 with self._status.lock:
                     self._busy = True
-                    self._stepper.begin_cell(frames.label(command.file), command.paused)
+                    stop_before = command.stop_before.get(self._status.rank)
+                    self._stepper.begin_cell(
+                        frames.label(command.file), command.paused, stop_before
+                    )
                 self._runs.put(command)
             case m.Advance():
                 with self._status.lock:
@@ -142,7 +148,8 @@ class Agent:
             case m.Remove(fault):
                 self._stepper.remove(fault)
             case m.Ask(ask_id, m.Locate()):
-                self._status.tell(m.Answer(ask_id, frames.stack(self._cell_frame())))
+                frame = self._cell_frame()
+                self._status.tell(m.Answer(ask_id, (frames.stack(frame), probes.peek_path(frame))))
             case m.Ask(ask_id, m.Cancel(phase)):
                 bugs.start_thread(self._status, "cancel", self._answer_cancel, ask_id, phase)
             case m.Ask(ask_id, question):

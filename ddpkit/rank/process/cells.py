@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from ddpkit.rank import frames
+from ddpkit.rank.paths import operands
+from ddpkit.rank.paths.loading import Loader
 from ddpkit.rank.process import summary
 from ddpkit.rank.process.script import run_script
 from ddpkit.rank.process.unpickling import load_into
@@ -25,13 +27,15 @@ _LONGEST_REPR = 20_000
 _SUMMARIES: dict[str, Callable[[Any], object]] = {
     "parts": summary.parts,
     "variables": summary.variables,
+    "brief": operands.brief,
 }
 
 
 class Cells:
     """The namespace of a rank, and the cells and expressions that run in it."""
 
-    def __init__(self, rank: int, world_size: int, device: torch.device) -> None:
+    def __init__(self, rank: int, world_size: int, device: torch.device, loader: Loader) -> None:
+        self._loader = loader
         # As the real __main__, so that pickle finds the classes that cells define.
         module = sys.modules["__main__"] = types.ModuleType("__main__")
         self._identity = {"rank": rank, "world_size": world_size}
@@ -47,7 +51,7 @@ class Cells:
     def run(self, cell: Run) -> tuple[str | None, Site | None]:
         """Run a cell, and give the repr of its last expression and the line where it ends."""
         if cell.script is not None:
-            return None, run_script(cell.script, self.namespace)
+            return None, run_script(cell.script, self.namespace, self._loader)
         if cell.function is not None:
             function = self._load(cell.function)
             value = frames.enter_user_code(partial(function, **self._arguments(function)))
@@ -96,17 +100,19 @@ class Cells:
     def _execute(self, source: str, file: str) -> tuple[object, Site | None]:
         tree = ast.parse(source, file)
         last = tree.body[-1] if tree.body else None
-        silenced = source.rstrip().endswith(";")
         expression = None
-        if isinstance(last, ast.Expr) and not silenced:
+        if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
+            tree.body[-1] = ast.copy_location(ast.Return(last.value), last)  # it keeps its value
+        tree = self._loader.rewritten(tree, file, source)
+        if tree.body and isinstance(shown := tree.body[-1], ast.Return) and shown.value:
             tree.body.pop()
-            expression = compile(ast.Expression(last.value), file, "eval")
+            expression = compile(ast.Expression(shown.value), file, "eval")
         frames.enter_user_code(partial(exec, compile(tree, file, "exec"), self.namespace))
         value = expression and frames.enter_user_code(partial(eval, expression, self.namespace))
         return value, Site(file, last.end_lineno or last.lineno, "<module>") if last else None
 
     def _load(self, data: bytes) -> Any:
-        return load_into(data, self.namespace, keep=self._identity)
+        return load_into(data, self.namespace, self._identity, self._loader.with_probes)
 
     def _arguments(self, function: Any) -> dict[str, int]:
         try:

@@ -11,15 +11,15 @@ import os
 import sys
 import threading
 from functools import partial
-from types import CodeType
 from typing import Any
 
 from ddpkit.rank import frames
+from ddpkit.rank.paths.loading import Loader
 from ddpkit.trace import Site
 from ddpkit.wire.messages import Script
 
 
-def run_script(script: Script, namespace: dict[str, Any]) -> Site:
+def run_script(script: Script, namespace: dict[str, Any], compiler: Loader) -> Site:
     """Run it in `namespace`, which is that of `__main__`. Gives its last line."""
     atexit._clear()  # the fork server's handlers are not the script's
     if frames.is_library(script.file):
@@ -29,7 +29,7 @@ def run_script(script: Script, namespace: dict[str, Any]) -> Site:
     sys.argv = list(script.argv)
 
     loader = importlib.machinery.SourceFileLoader("__main__", script.file)
-    code: CodeType = loader.source_to_code(loader.get_data(script.file), script.file)
+    code = compiler.compile_file(script.file, loader.get_data(script.file))
     spec: Any = script.module and frames.enter_user_code(
         partial(importlib.util.find_spec, script.module)  # this imports its packages
     )

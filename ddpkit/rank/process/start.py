@@ -19,6 +19,7 @@ from ddpkit.rank import bugs
 from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.cpu import sync_batch_norm
 from ddpkit.rank.guard.peers import PeerChannel
+from ddpkit.rank.paths.loading import Loader
 from ddpkit.rank.process.agent import Agent
 from ddpkit.rank.process.cells import Cells
 from ddpkit.rank.status import Status
@@ -50,7 +51,8 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
     channel = socket.socket(fileno=descriptors.channel)
     status = Status(rank, ring.Writer(ring.open_memory(descriptors.journal, rank)), channel)
     peers = PeerChannel(status, rank, descriptors.inbox, descriptors.outboxes)
-    agent = Agent(world, rank, status, peers, Cells(rank, world.world_size, device))
+    cells = Cells(rank, world.world_size, device, Loader(status, world.find_causes))
+    agent = Agent(world, rank, status, peers, cells)
     bugs.start_thread(status, "agent", agent.listen, channel)
 
     _store = rank == 0 and _serve_store(world.port, descriptors.listener)  # while this frame lives

@@ -2,8 +2,13 @@
 
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
+
+from ddpkit.rank.paths.loading import PROBE_GLOBALS
+
+_Rewrite = Callable[[CodeType], CodeType]
 
 
 class _Globals(dict[str, Any]):
@@ -18,8 +23,9 @@ class _Globals(dict[str, Any]):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, namespace: dict[str, Any]) -> None:
+    def __init__(self, data: bytes, namespace: dict[str, Any], rewrite: _Rewrite) -> None:
         super().__init__(io.BytesIO(data))
+        self._rewrite = rewrite
         self.scopes: dict[int, _Globals] = {}
         self._namespace = namespace
 
@@ -28,16 +34,21 @@ class _Unpickler(pickle.Unpickler):
         if not (module.startswith("cloudpickle") and name == "_make_function"):
             return found
 
-        def make_function(code: object, own: dict[str, Any], *rest: object) -> object:
-            scope = self.scopes.setdefault(id(own), _Globals(own, self._namespace))
-            return found(code, scope, *rest)
+        def make_function(code: CodeType, own: dict[str, Any], *rest: object) -> object:
+            scope = self.scopes.setdefault(id(own), _Globals(own | PROBE_GLOBALS, self._namespace))
+            return found(self._rewrite(code), scope, *rest)
 
         return make_function
 
 
-def load_into(data: bytes, namespace: dict[str, Any], keep: Iterable[str]) -> Any:
-    """The names in `keep` mean the rank's values, even if the kernel had a `rank` of its own."""
-    unpickler = _Unpickler(data, namespace)
+def load_into(
+    data: bytes, namespace: dict[str, Any], keep: Iterable[str], rewrite: _Rewrite
+) -> Any:
+    """Unpickle a value whose functions can see `namespace`, passing their code through `rewrite`.
+
+    The names in `keep` mean the rank's values, even if the kernel had a `rank` of its own.
+    """
+    unpickler = _Unpickler(data, namespace, rewrite)
     value = unpickler.load()
     for scope in unpickler.scopes.values():
         scope.update({name: namespace[name] for name in keep if name in scope})

@@ -31,9 +31,7 @@ class LineTracer:
             sys.settrace(None)
 
     def _trace(self, frame: FrameType, event: str, arg: Any) -> Any:
-        file = frame.f_code.co_filename
-        # "<string>" is generated code, such as the __init__ of one of ddpkit's own dataclasses.
-        if frames.is_library(file) or file == "<string>":
+        if frames.is_library(frame.f_code.co_filename):
             return None
         if event == "line":
             try:

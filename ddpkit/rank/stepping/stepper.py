@@ -13,14 +13,18 @@ from typing import Literal
 from typing_extensions import assert_never
 
 from ddpkit.journal import ring
+from ddpkit.journal.paths import as_location
 from ddpkit.rank import frames
 from ddpkit.rank.calls.ledger import Call, Ledger
-from ddpkit.rank.calls.origin import acts_for_main
+from ddpkit.rank.calls.origin import acts_for_main, cell_frame
 from ddpkit.rank.guard.lookahead import Lookahead
+from ddpkit.rank.paths import probes
+from ddpkit.rank.paths.locations import locate
 from ddpkit.rank.status import Status
 from ddpkit.rank.stepping.lines import LineTracer
 from ddpkit.trace import Collective, Site, Span, user_site
 from ddpkit.trace.faults import Fault, Place
+from ddpkit.trace.paths import Breakpoint, moment
 from ddpkit.wire.messages import Advance, FaultFired, SpanEnded, Stopped, StopPoint
 
 
@@ -41,6 +45,7 @@ class Stepper:
         self._lookahead = lookahead
         self._lines = LineTracer(status, self._at_line)
         self._main_file = ""
+        self._breakpoint: Breakpoint | None = None
         self._advance = Advance("resume")
         self._permit = False  # one collective may pass
         self._held = False
@@ -77,15 +82,16 @@ class Stepper:
             if fault == self._sleep_fault:
                 self.wake(self._sleeps)
 
-    def begin_cell(self, file: str, paused: bool) -> None:
+    def begin_cell(self, file: str, paused: bool, stop_before: Breakpoint | None) -> None:
         """Get ready for a cell. A pause that was asked of the idle rank applies to it."""
-        self._main_file = file
+        self._main_file, self._breakpoint = file, stop_before
         self._permit = self.wants_pause = False
         if paused:
             self._advance = Advance("step")
 
     def end_cell(self) -> None:
         self._lines.stop()
+        self._breakpoint = None
         self._advance, self.wants_pause = Advance("resume"), False
 
     @property
@@ -158,7 +164,7 @@ class Stepper:
 
     def _watches_lines(self) -> bool:
         advance = self._advance
-        if advance.how == "step line" or (advance.place and advance.place.line):
+        if advance.how == "step line" or (advance.place and advance.place.line) or self._breakpoint:
             return True
         return any(fault.place.line and fault.kind != "skip" for fault in self._faults)
 
@@ -166,7 +172,10 @@ class Stepper:
         if not self._status.in_rank_process:
             return
         site, advance = frames.site_of(frame), self._advance
-        if advance.how == "step line" or (advance.place and self._is_at(advance.place, site)):
+        if self._breakpoint and _has_reached(self._breakpoint, frame, site):
+            self._breakpoint, self._advance = None, Advance("step")
+            self.hold()
+        elif advance.how == "step line" or (advance.place and self._is_at(advance.place, site)):
             self.hold()
         for fault in self._faults:
             if fault.kind != "skip" and self._is_at(fault.place, site):
@@ -230,7 +239,7 @@ class Stepper:
 
     def _stop_point(self, upcoming: Collective | None) -> StopPoint:
         groups = {upcoming.group: self._ledger.members[upcoming.group]} if upcoming else {}
-        return StopPoint(_stack(), upcoming, groups)
+        return StopPoint(_stack(), upcoming, groups, probes.peek_path(cell_frame()))
 
     def _stop(self, activity: int, stop_point: StopPoint) -> Site | None:
         self._status.publish(activity, note=self._status.journal.write_note(stop_point))
@@ -243,6 +252,17 @@ class Stepper:
         self._status.publish(ring.RUNNING)
         self._status.tell(SpanEnded(Span(kind=kind, start=start, end=time.monotonic(), site=site)))
         self.sync_tracer()
+
+
+def _has_reached(goal: Breakpoint, frame: FrameType, site: Site) -> bool:
+    level = goal.location[-1]
+    at_line = site.line == level.line if goal.exact else site.line >= level.line
+    if not at_line or site.file != level.file or probes.calls_so_far() < goal.calls_before:
+        return False
+    *actual_callers, actual = as_location(locate(frame))
+    # At the head of a loop, that loop itself may or may not count as running.
+    actual = replace(actual, line=level.line, loops=actual.loops[: len(level.loops)])
+    return moment((*actual_callers, actual)) == moment(goal.location)
 
 
 def _stack() -> tuple[Site, ...]:

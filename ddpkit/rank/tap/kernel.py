@@ -10,6 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from zlib import crc32
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,11 @@ from ddpkit.rank.calls.batches import Batches
 from ddpkit.rank.calls.groups import NEVER, Groups
 from ddpkit.rank.calls.ledger import Call
 from ddpkit.rank.calls.operators import Operator
+from ddpkit.rank.calls.origin import Origin, acts_for_main, cell_frame
 from ddpkit.rank.calls.reader import CallReader
+from ddpkit.rank.paths import probes
+from ddpkit.rank.paths.gradients import BackwardWatcher
+from ddpkit.rank.paths.locations import locate
 from ddpkit.rank.stepping.stepper import Stepper
 from ddpkit.rank.tap.device import DeviceWatcher
 from ddpkit.rank.tap.launcher import CallLauncher
@@ -38,9 +43,16 @@ class Tap:
     """Takes each call from the dispatcher through the stepper to the launcher."""
 
     def __init__(
-        self, rank: int, world_size: int, launcher: CallLauncher, stepper: Stepper
+        self,
+        rank: int,
+        world_size: int,
+        launcher: CallLauncher,
+        stepper: Stepper,
+        find_causes: bool,
     ) -> None:
         self._rank = rank
+        self._find_causes = find_causes
+        self._backwards = BackwardWatcher() if find_causes else None
         self._launcher = launcher
         self._stepper = stepper
         self._groups = Groups(rank, world_size, in_a_world=True)
@@ -55,13 +67,17 @@ class Tap:
     def begin_cell(self) -> None:
         self._reader.forget_visits()
         self._batches.end_abandoned()
+        probes.begin_cell()
+        if self._backwards:
+            self._backwards.begin_cell()
 
     def rendezvous(self, port: int | None, timeout: float) -> None:
         """Wait until every rank has called `init_process_group` for this port."""
         everyone = replace(self._groups.creation, name=STARTUP, timeout=timeout)
         fields = {"op": "init_process_group", "port": port, "blocking": True}
-        description = self._reader.describe(everyone, self._reader.origins.current(), fields)
-        call = Call(description, lambda _: None, blocking=False)
+        origin = self._reader.origins.current()
+        call = Call(self._reader.describe(everyone, origin, fields), lambda _: None, blocking=False)
+        self._attach_path(call, origin)
         self._launcher.submit(call, guarded=True)
         self._launcher.wait(call)
 
@@ -88,6 +104,7 @@ class Tap:
         if not self._stepper.admit(call, mid_batch=on_device and self._batches.has_members):
             call.state = FINISHED
             return op.result(args, DeferredWork(launcher, call).boxed())
+        self._attach_path(call, origin)
         if stream is not None:
             launch = partial(op.redispatch, keyset, *args)
             if self._batches.join(call, stream):
@@ -110,6 +127,19 @@ class Tap:
         if call.work is not None and (by_reducer or waited):
             return op.result(args, call.work.boxed())
         return op.result(args, DeferredWork(launcher, call).boxed())
+
+    def _attach_path(self, call: Call, origin: Origin) -> None:
+        """Give a call the path that led to it, and the digest that says whether it is in step."""
+        if origin.issuer is Issuer.JOIN or not acts_for_main():
+            return  # Join stands in for other ranks' calls by design
+        passes: list[int] = []
+        if self._find_causes:
+            location = locate(cell_frame())
+            call.path = probes.take_path(location)
+            passes = [loop[1] or 0 for level in location for loop in level[3]]
+        # Where the loop is a framework's, DDP's count of iterations stands in for its passes.
+        issuer = crc32(call.description.fields.get("issuer", "").encode())
+        call.context = hash((origin.digest, issuer, *(passes or [call.iteration]))) or 1
 
     def _launch(
         self,
@@ -147,9 +177,11 @@ class Tap:
             fields = {"op": "new_group", "members": members, "blocking": self._rank in members}
             if isinstance(timeout := bound.arguments["timeout"], timedelta) and timeout != NEVER:
                 fields["timeout"] = timeout.total_seconds()
-            description = self._reader.describe(everyone, self._reader.origins.current(), fields)
+            origin = self._reader.origins.current()
+            description = self._reader.describe(everyone, origin, fields)
             call = Call(description, lambda _: None, blocking=False)
             if self._stepper.admit(call):
+                self._attach_path(call, origin)
                 self._launcher.submit(call, guarded=True)
                 if self._rank in members:
                     self._launcher.wait(call)

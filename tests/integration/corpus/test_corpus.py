@@ -20,7 +20,7 @@ BUGGY = [path for path in PROGRAMS if path not in CORRECT and path.stem != "job"
 # What a report must say, in the user's terms.
 WORDS = {
     "accumulation_out_of_step": "no_sync",
-    "caught_error": "rank 1 began the next forward without this backward",
+    "caught_error": "rank 1 raised OutOfMemoryError: a crowded image",
     "extra_barrier": "seq 2, where the ranks fell out of step",
     "hidden_buffer_broadcast": "call model.module(...)",
     "skipped_sync_batch_norm": "skipped a SyncBatchNorm layer",

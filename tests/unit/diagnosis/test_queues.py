@@ -37,9 +37,41 @@ def test_an_even_split_blames_no_one(origin):
 
 
 @every_origin
-def test_a_cycle_across_two_groups(origin):
+@pytest.mark.parametrize(
+    ("members", "culprits"), [((0, 1, 2, 3), [0]), ((0, 1, 2), [0]), ((0, 1), [])]
+)
+def test_a_cycle_blames_a_rank_that_is_outvoted_in_both_groups(origin, members, culprits):
     programs = "*all_reduce@1", "*barrier", "*barrier", "*barrier"
-    assert verdicts(*programs, origin=origin, groups=PAIRS) == [("wait-cycle", [0], [1, 2, 3])]
+    [verdict] = verdicts(*programs, origin=origin, groups={"1": members})
+    assert verdict[:2] == ("wait-cycle", culprits)
+
+
+@every_origin
+def test_a_cycle_never_blames_the_partners_of_a_rank_that_skipped_their_call(origin):
+    programs = [*["*all_reduce@1"] * 3, *["*barrier"] * 5]
+    [verdict] = verdicts(*programs, origin=origin, groups={"1": (0, 1, 2, 3)})
+    assert verdict[:2] == ("wait-cycle", [])
+
+
+@every_origin
+def test_a_count_of_passes_is_given_only_for_ranks_that_ran_the_line(origin):
+    programs = "all_reduce@1:3 *all_reduce@1:3", "all_reduce@1:3 *barrier:5", "*barrier:5"
+    [finding] = diagnose(trace(*programs, origin=origin, groups={"1": (0, 1)})).findings
+    counted = [mark.ranks for mark in finding.sites if "after 1 pass of line 3" in mark.note]
+    assert counted == [[1]]
+
+
+@not_live
+def test_the_edge_of_the_record_is_not_where_the_ranks_fell_out_of_step(origin):
+    extra, usual = (
+        "barrier:3 barrier:5 barrier:7 *barrier:9",
+        "barrier:5 barrier:7 barrier:9 *scatter",
+    )
+    whole = trace(extra, usual, usual, origin=origin)
+    ranks = tuple(replace(r, collectives=r.collectives[1:], dropped=1) for r in whole.ranks)
+    told = " ".join(repr(diagnose(replace(whole, ranks=ranks))).split())
+    assert "already out of step at seq 2, the oldest that is still on record" in told
+    assert "fell out of step" not in told
 
 
 @every_origin

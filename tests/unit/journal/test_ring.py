@@ -12,7 +12,7 @@ def memory():
 
 
 def slot(call_id):
-    return Slot(call_id, 1, ring.STARTED, 2, 3, -1, 4, 5, 6, 0.1, 0.2, 0.3, 0.4)
+    return Slot(call_id, 1, ring.STARTED, 2, 3, -1, 4, 5, 6, 7, 8, 0.1, 0.2, 0.3, 0.4)
 
 
 def test_there_is_no_header_before_the_rank_has_started(memory):

@@ -1,0 +1,60 @@
+"""From a decision that kept a rank from a call to the one that is to blame, if they differ.
+
+Ranks are meant to part at some branches, such as one between a root and its receivers. When they
+hang, the fault is then inside one of the arms.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ddpkit.diagnosis.queues.causes.branches import branch_of
+from ddpkit.diagnosis.queues.causes.skips import Parting, is_in_taken_arm, why_missed
+
+
+def refined(sources: Mapping[str, str], parting: Parting) -> Parting | None:
+    """The same parting, or the decision near it that is more truly to blame."""
+    decision, branch = parting.decision, parting.branch
+    if decision is None or branch is None or parting.raised:
+        return parting
+    if parting.how == "jump":
+        return _never_asked(sources, parting) or parting
+    extra = _call_of_its_own(sources, parting)
+    if not (own_part := branch.exchanges(branch.arm(decision))):
+        return extra if extra and extra.branch and extra.branch.tests_rank else parting
+    *callers, level = decision.location
+    for line in own_part:
+        omitted = (*callers, replace(level, line=line))
+        if found := why_missed(sources, parting.skipper, parting.reacher, omitted):
+            return replace(found, call=parting.call)
+    # Still inside its arm, the rank is making the same calls in another order.
+    return extra or (None if parting.is_settled else parting)
+
+
+def _never_asked(sources: Mapping[str, str], parting: Parting) -> Parting | None:
+    """The reacher's own jump, if it went on only because it had skipped the skipper's test."""
+    decision = parting.decision
+    assert decision is not None
+    if parting.reacher.twin(decision, of=parting.skipper):
+        return None
+    found = why_missed(sources, parting.reacher, parting.skipper, decision.location)
+    return found if found and found.how in ("jump", "caught") else None
+
+
+def _call_of_its_own(sources: Mapping[str, str], parting: Parting) -> Parting | None:
+    """An `if` inside the reacher's arm or loop, with no else, that has the call in it."""
+    assert parting.decision is not None
+    for inner in parting.reacher.decisions:
+        if not _is_within(inner, parting.decision):
+            continue
+        branch = branch_of(sources, inner)
+        if branch and branch.is_one_armed and is_in_taken_arm(inner, branch, parting.missed):
+            swapped = replace(parting, skipper=parting.reacher, reacher=parting.skipper)
+            return replace(swapped, how="extra", decision=inner, branch=branch)
+    return None
+
+
+def _is_within(inner: Decision, outer: Decision) -> bool:
+    """Of two decisions that both lead to one call, whether the first comes under the second."""
+    if len(inner.location) != len(outer.location):
+        return len(inner.location) > len(outer.location)
+    return inner.level.line > outer.level.line

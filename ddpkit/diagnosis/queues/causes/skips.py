@@ -1,0 +1,185 @@
+"""Why a rank did not come to a place that its peer came to.
+
+Only a decision that rules that very place out counts: the place lies in the arm that the rank did
+not take, or in what its jump, its shorter loop or its exception skipped. A harmless branch, such
+as one that logs, rules out no collective, so it is never named.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ddpkit.diagnosis.queues.causes.branches import Branch, Jump, branch_of
+from ddpkit.diagnosis.queues.causes.routes import Route, is_unique, outcome
+from ddpkit.trace import Collective
+from ddpkit.trace.paths import Decision, Level, Location, Raised, moment, passes
+
+How = Literal["arm", "extra", "jump", "loop", "caught", "in flight", "no_sync", "unused", "flag"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parting:
+    """The reason why one rank missed a place that another reached."""
+
+    how: How  # for an `extra` call, the skipper is the rank that made it
+    skipper: Route
+    reacher: Route
+    missed: Location
+    call: Collective | None = None  # the reacher's at that place
+    decision: Decision | None = None  # the skipper's. An exception in flight has none
+    branch: Branch | None = None
+    jump: Jump | None = None
+    raised: Raised | None = None
+    unused: tuple[str, ...] = ()
+
+    @property
+    def location(self) -> Location:
+        """Where the two parted."""
+        source = self.raised or self.decision
+        assert source is not None
+        return source.location
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.branch is not None and self.branch.takes_turns
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the skipper went past the branch, with no call in the arm that it took."""
+        if self.how != "arm" or not self.branch or not self.decision:
+            return True
+        now = self.skipper.paths
+        return not any(is_in_taken_arm(self.decision, self.branch, path.location) for path in now)
+
+
+def why_missed(
+    sources: Mapping[str, str], skipper: Route, reacher: Route, missed: Location
+) -> Parting | None:
+    """The first of the skipper's decisions that kept it from the place."""
+    weak = None
+    for decision in skipper.decisions:
+        branch = branch_of(sources, decision)
+        if branch is None or not (how := _rules_out(decision, branch, missed)):
+            continue
+        jump = branch.arm(decision).jump if how == "jump" else None
+        for named, its_branch in _outermost_first(sources, skipper, decision, branch, missed):
+            twin = reacher.twin(named, of=skipper)
+            if twin is None:
+                # The peer's record may be cut short, but it cannot have gone the same way.
+                is_sure = (
+                    named is decision and is_unique(named) and not (jump and jump.how == "exit")
+                )
+                if not (is_sure or named.kind in ("caught", "loop end")):
+                    continue
+            elif outcome(twin) == outcome(named):
+                continue
+            parting = Parting(
+                how="caught" if named.raised else how,
+                skipper=skipper,
+                reacher=reacher,
+                missed=missed,
+                decision=named,
+                branch=its_branch,
+                jump=jump,
+                raised=named.raised,
+            )
+            if its_branch.shape != "expression":
+                return parting
+            weak = weak or parting  # it shares its line with code that both ranks run
+    return weak
+
+
+def _outermost_first(
+    sources: Mapping[str, str], route: Route, decision: Decision, branch: Branch, missed: Location
+) -> Iterator[tuple[Decision, Branch]]:
+    """The decisions whose arms hold this one and not the missed place, and then this one."""
+    for earlier in route.decisions:
+        if earlier is decision:
+            break
+        if len(earlier.location) == len(decision.location):
+            outer = branch_of(sources, earlier)
+            holds = outer and is_in_taken_arm(earlier, outer, decision.location)
+            if outer and holds and not is_in_taken_arm(earlier, outer, missed):
+                yield earlier, outer
+    yield decision, branch
+
+
+def _rules_out(decision: Decision, branch: Branch, missed: Location) -> How | None:
+    jump = branch.arm(decision).jump
+    if jump and jump.how == "exit":
+        return None if is_in_taken_arm(decision, branch, missed) else "jump"
+    if (level := _level_beside(decision, missed)) is None:
+        return None
+    if branch.shape in ("for", "while"):
+        has_ended = branch.shape == "for" or decision.arm == 1
+        return "loop" if has_ended and _is_in_later_pass(decision, level) else None
+    if _in_same_pass(decision, level):
+        if decision.raised:
+            if level.line in branch.body and not _comes_before(missed, decision.raised.location):
+                return "caught"
+        elif any(level.line in arm.lines for arm in branch.arms if arm is not branch.arm(decision)):
+            return "arm"
+    return "jump" if jump and _is_jumped_over(decision, jump, level) else None
+
+
+def _level_beside(decision: Decision, place: Location) -> Level | None:
+    """The level of `place` that is in the same call of the same function as the decision."""
+    *callers, own = decision.location
+    if len(place) <= len(callers):
+        return None
+    level = place[len(callers)]
+    if (level.file, level.function) != (own.file, own.function):
+        return None
+    return level if moment(place[: len(callers)]) == moment(tuple(callers)) else None
+
+
+def _in_same_pass(decision: Decision, level: Level) -> bool:
+    around = decision.level.loops
+    return passes(level.loops[: len(around)]) == passes(around)
+
+
+def is_in_taken_arm(decision: Decision, branch: Branch, place: Location) -> bool:
+    level = _level_beside(decision, place)
+    if level is None or not _in_same_pass(decision, level):
+        return False
+    return level.line in branch.arm(decision).lines
+
+
+def _is_in_later_pass(end: Decision, level: Level) -> bool:
+    """Whether `level` is inside the loop that has ended, on a pass beyond its last."""
+    inner = level.loops[len(end.level.loops) :]
+    if not inner or inner[0].line != end.level.line or not _in_same_pass(end, level):
+        return False
+    reached = inner[0].number or inner[0].length
+    return reached is not None and end.number is not None and reached > end.number
+
+
+def _is_jumped_over(decision: Decision, jump: Jump, level: Level) -> bool:
+    own = decision.level
+    at_jump = Level(own.file, jump.line, own.function, own.loops)
+    if not _comes_before((at_jump,), (level,)):
+        return False
+    if jump.how == "return":
+        return True
+    if not own.loops or len(level.loops) < len(own.loops):
+        return False
+    if jump.how == "continue":
+        return _in_same_pass(decision, level)
+    *outer, left = own.loops
+    in_loop = level.loops[len(outer)].line == left.line
+    return in_loop and passes(level.loops[: len(outer)]) == passes(tuple(outer))
+
+
+def _comes_before(first: Location, second: Location) -> bool:
+    """Whether a run that passes both places is known to pass `first` first."""
+    for one, other in zip(first, second, strict=False):
+        if (one.file, one.function) != (other.file, other.function):
+            break
+        for loop, other_loop in zip(one.loops, other.loops, strict=False):
+            if loop.line != other_loop.line:
+                break
+            if loop.number != other_loop.number:
+                return bool(loop.number and other_loop.number and loop.number < other_loop.number)
+        if one.line != other.line:
+            return one.line < other.line
+    return False

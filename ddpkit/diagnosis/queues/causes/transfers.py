@@ -1,0 +1,84 @@
+"""Why a send has no recv, or a recv no send.
+
+The two ends stand on different lines by design, so only their loops' passes can be compared.
+"""
+
+from dataclasses import replace
+
+from ddpkit.diagnosis.queues.causes.refining import refined
+from ddpkit.diagnosis.queues.causes.routes import Route, whole_record
+from ddpkit.diagnosis.queues.causes.skips import Parting, why_missed
+from ddpkit.diagnosis.queues.pairing import position
+from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.trace import Collective
+from ddpkit.trace.paths import Location, LoopPass
+
+
+def search_channel(waits: Waits, call: Collective) -> Parting | None:
+    """The decision by which one end of this call's channel left out its part of a pass."""
+    if call.peer is None or call.peer == call.rank:
+        return None
+    routes = {r: Route(waits.trace.ranks[r], whole_record) for r in (call.rank, call.peer)}
+    return _after_last_agreed_turn(waits, routes, call) or _jumped_over(waits, routes, call)
+
+
+def _jumped_over(waits: Waits, routes: dict[int, Route], call: Collective) -> Parting | None:
+    """The peer's jump, exception or shorter loop, if that skipped the call's line or its own."""
+    caller, peer = routes.values()
+    if (path := caller.path_to(call)) is None:
+        return None
+    found = why_missed(waits.trace.sources, peer, caller, path.location)
+    if found and found.how == "arm":  # the two ends' roles, so look for a fault in the peer's arm
+        inner = refined(waits.trace.sources, found)
+        return inner if inner and inner.missed != found.missed else None
+    if found is None or not (found.branch and found.decision):
+        return None
+    is_role = found.jump and found.branch.tests_rank and not found.decision.is_new
+    return None if is_role else replace(found, call=call)
+
+
+def _after_last_agreed_turn(
+    waits: Waits, routes: dict[int, Route], call: Collective
+) -> Parting | None:
+    channel = position(call)[:-1]
+    # The latest turn at which both ends were on the same pass shows where each end belongs.
+    for turn in range((call.turn or 1) - 1, 0, -1):
+        agreed = _locations(routes, waits.calls.get((*channel, turn), []))
+        if len(agreed) < 2:
+            return None
+        if len({_passes(location) for location in agreed.values()}) == 1:
+            return _first_skip(waits, routes, agreed, waits.calls.get((*channel, turn + 1), []))
+    return None
+
+
+def _first_skip(
+    waits: Waits, routes: dict[int, Route], usual: dict[int, Location], calls: list[Collective]
+) -> Parting | None:
+    for rank, location in _locations(routes, calls).items():
+        [other] = routes.keys() - {rank}
+        if not _loops(location) or _lines(location) != _lines(usual[other]):
+            continue
+        loops = iter(_loops(location))
+        missed = tuple(
+            replace(level, loops=tuple(next(loops) for _ in level.loops)) for level in usual[other]
+        )
+        found = why_missed(waits.trace.sources, routes[other], routes[rank], missed)
+        if found and found.decision and (found.how != "arm" or found.decision.is_new):
+            return found
+    return None
+
+
+def _locations(routes: dict[int, Route], calls: list[Collective]) -> dict[int, Location]:
+    return {c.rank: path.location for c in calls if (path := routes[c.rank].path_to(c))}
+
+
+def _loops(location: Location) -> list[LoopPass]:
+    return [loop for level in location for loop in level.loops]
+
+
+def _lines(location: Location) -> list[int]:
+    return [loop.line for loop in _loops(location)]
+
+
+def _passes(location: Location) -> tuple[int | None, ...]:
+    return tuple(loop.number for loop in _loops(location))

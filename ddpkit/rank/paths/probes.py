@@ -1,0 +1,207 @@
+"""What rewritten code calls, and the decisions that it has reported since the latest collective.
+
+Its state is the module's, because rewritten code reaches it by name. A probe's first argument is a
+tuple of constants: its key, its line and column, how to read its operands, and any details.
+"""
+
+import sys
+import threading
+from collections import Counter, deque
+from traceback import walk_tb
+from types import FrameType
+from typing import Any, TypeVar
+
+from ddpkit.journal.paths import Fields, pack
+from ddpkit.rank import frames
+from ddpkit.rank.paths import locations, operands
+from ddpkit.rank.paths.locations import Loop, locate
+from ddpkit.trace.paths import DecisionKind
+
+T = TypeVar("T")
+Spec = tuple[Any, ...]
+
+# How often one probe reports between two collectives, before it goes quiet until the next.
+_DECISIONS = 64
+_DECISIONS_IF_BUSY = 4  # for a probe that has gone quiet before
+_PASSES = 1024
+_MOST_DECISIONS = 1000  # on one path; the latest are kept
+_LONGEST_MESSAGE = 200
+_FALSE = ("False", "None", "0")
+
+
+class _QuietProbes(dict[str, bool]):
+    def __reduce__(self) -> str:
+        return "_quiet"  # by name, or the hash of a pickled function would vary by rank
+
+
+_quiet = _QuietProbes()
+__ddpkit_quiet__ = _quiet.get
+__ddpkit_probes__ = sys.modules[__name__]
+
+_decisions: deque[Fields] = deque(maxlen=_MOST_DECISIONS)
+_reports: dict[str, int] = {}  # on this path, by probe
+_busy: set[str] = set()
+_arms: dict[tuple[str, int, int], set[int]] = {}  # those that each branch has taken in this cell
+_loops: dict[str, Loop] = {}
+_counts: Counter[str] = Counter()
+
+
+def branch(spec: Spec, *variables: object) -> None:
+    if _admit(spec[0]):
+        _decide("branch", spec, spec[4], variables)
+
+
+def flag(spec: Spec, *variables: object) -> None:
+    if _admit(spec[0]) and variables and (value := operands.read(variables[0], spec[3][0][1])):
+        _decide("flag", spec, int(value in _FALSE), variables)
+
+
+def caught(spec: Spec) -> None:
+    if _admit(spec[0]):
+        _decide("caught", spec, spec[4], raised=_in_flight())
+
+
+def start(spec: Spec, iterable: T | None = None) -> T | None:
+    key, line, _, _, name, first, last = spec
+    if _admit_pass(key, name):
+        if name not in _loops:
+            _loops[name] = locations.add_loop(sys._getframe(1), line, range(first, last + 1))
+        loop = _loops[name]
+        loop.running, loop.number, loop.value = True, None if key in _quiet else 0, None
+        loop.length = operands.length_of(iterable)
+    return iterable
+
+
+def step(spec: Spec, variable: object = None) -> None:
+    if _admit_pass(spec[0], spec[4]) and (loop := _loops.get(spec[4])):
+        loop.running = True
+        if loop.number is not None:
+            loop.number += 1
+        if spec[3]:
+            is_plain = type(variable) is int or (type(variable) is str and len(variable) < 40)
+            loop.name, loop.value = spec[3][0][0], variable if is_plain else None
+        if spec[0] in _quiet:
+            loop.number = loop.value = None
+
+
+def loop_test(spec: Spec, *variables: object) -> None:
+    if _admit(spec[0]) and (loop := _loops.get(spec[5])):
+        _decide("branch", spec, spec[4], variables, loop)
+
+
+def loop_end(spec: Spec) -> None:
+    if _admit(spec[0]) and (loop := _loops.get(spec[4])):
+        passes = loop.length if loop.number is None else loop.number
+        _append("loop end", locate(sys._getframe(1), spec[1], loop), spec[2], 0, number=passes)
+        loop.running = False
+
+
+def backward(iteration: int, synced: bool, unused: tuple[str, ...]) -> None:
+    """Record that a DDP model's backward has begun. On a GPU, another thread runs it."""
+    location = locate(frames.main_frame())
+    _append("backward", location, 0, int(not synced), number=iteration, unused=unused)
+    _counts["decisions at backward"] = _counts["decisions"]
+
+
+def has_decided_since_backward() -> bool:
+    return _counts["decisions"] != _counts["decisions at backward"]
+
+
+def calls_so_far() -> int:
+    return _counts["calls"]
+
+
+def take_path(location: Fields) -> bytes:
+    """The path that has led to a call at `location`. The next one starts here."""
+    path = _path(location, _in_flight())
+    _counts["calls"] += 1
+    _decisions.clear()
+    _reports.clear()
+    _quiet.clear()
+    return path
+
+
+def peek_path(frame: FrameType | None) -> bytes:
+    """The path so far of a rank that stands in `frame`. Any thread may ask."""
+    return _path(locate(frame), None)
+
+
+def begin_cell() -> None:
+    for state in _quiet, _decisions, _reports, _busy, _arms, _loops, _counts:
+        state.clear()
+    locations.forget_loops()
+
+
+def _path(location: Fields, raised: Fields | None) -> bytes:
+    complete = not _quiet and len(_decisions) < _MOST_DECISIONS
+    return pack((_counts["calls"], location, tuple(_decisions), raised, complete))
+
+
+def _admit(key: str) -> bool:
+    """Count a decision against its probe's share, and say whether it is the cell's own."""
+    reports = _reports[key] = _reports.get(key, 0) + 1
+    if reports >= (_DECISIONS_IF_BUSY if key in _busy else _DECISIONS):
+        _quiet[key] = True
+        _busy.add(key)
+    return threading.get_ident() == frames.MAIN_THREAD
+
+
+def _admit_pass(key: str, loop: str) -> bool:
+    """The same for a loop's start or pass, which is only counted and so has a larger share."""
+    reports = _reports[key] = _reports.get(key, 0) + 1
+    if reports >= _PASSES:
+        _quiet[key] = True
+        if loop in _loops:
+            _loops[loop].number = None
+    return threading.get_ident() == frames.MAIN_THREAD
+
+
+def _decide(
+    kind: DecisionKind,
+    spec: Spec,
+    arm: int,
+    variables: tuple[object, ...] = (),
+    loop: Loop | None = None,
+    raised: Fields | None = None,
+) -> None:
+    frame, (_, line, column, readers) = sys._getframe(2), spec[:4]
+    values = [
+        (text, words)
+        for (text, steps), variable in zip(readers, variables, strict=False)
+        if (words := operands.read(variable, steps)) is not None
+    ]
+    taken = _arms.setdefault((frame.f_code.co_filename, line, column), set())
+    is_new = bool(taken) and arm not in taken
+    taken.add(arm)
+    number = loop.number if loop else 0
+    _append(kind, locate(frame, line, loop), column, arm, tuple(values), number, is_new, raised)
+
+
+def _append(
+    kind: DecisionKind,
+    location: Fields,
+    column: int,
+    arm: int,
+    values: Fields = (),
+    number: int | None = 0,
+    is_new: bool = False,
+    raised: Fields | None = None,
+    unused: tuple[str, ...] = (),
+) -> None:
+    if location:
+        _decisions.append((kind, location, column, arm, values, number, is_new, raised, unused))
+        _counts["decisions"] += 1
+
+
+def _in_flight() -> Fields | None:
+    """The fields of a Raised for the exception that is being handled, if there is one."""
+    error = sys.exc_info()[1]
+    if error is None or error.__traceback__ is None:
+        return None
+    (outermost, line), *inner = walk_tb(error.__traceback__)
+    # Its own __str__ could do anything.
+    message = " ".join(each for each in error.args if type(each) is str).partition("\n")[0]
+    message = message or ", ".join(filter(None, map(operands.brief, error.args)))
+    summary = f"{type(error).__name__}: {message[:_LONGEST_MESSAGE]}".removesuffix(": ")
+    location = locate(outermost, line, inner=inner[::-1])
+    return (summary, location) if location else None

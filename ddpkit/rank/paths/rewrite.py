@@ -1,0 +1,287 @@
+"""Putting probes into the user's code, the way that pytest rewrites assertions.
+
+A probe is a call that stands behind a test, on the line of the branch that it reports:
+
+    if bad:                     if bad:
+        continue        ->          if not quiet("key"): probes.branch(spec, bad)
+                                    continue
+                                else:
+                                    if not quiet("other key"): probes.branch(other_spec, bad)
+
+The test is one call into C, and a probe goes quiet when it is busy, so hot code pays little.
+torch.compile takes every probe for quiet. No line moves, and no local variable is added.
+"""
+
+import ast
+import copy
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from ddpkit.rank.paths.operands import Operand, operands_of
+from ddpkit.trace.syntax import FLAG, as_if, is_suppress, wrapped_iterable
+
+N = TypeVar("N", bound=ast.AST)
+
+QUIET, PROBES = "__ddpkit_quiet__", "__ddpkit_probes__"
+_IMPORT = f"from ddpkit.rank.paths.probes import {PROBES}, {QUIET}"
+
+# Calls that never lead to a collective. Code that makes no others needs no probe.
+_INERT = re.compile(
+    r"abs|bool|chr|dict|divmod|enumerate|float|int|isinstance|len|list|max|min|ord|pow|print|range"
+    r"|repr|round|set|sorted|str|sum|tuple|zip|math\.\w+|.*\.(append|extend)"
+)
+_FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def with_probes(tree: ast.Module, prefix: str) -> ast.Module:
+    """The tree, changed in place. `prefix` tells this text's probes from all others."""
+    rewriter = _Rewriter(prefix)
+    rewriter.visit(tree)
+    if rewriter.probes:
+        first = next(index for index, node in enumerate(tree.body) if not _must_be_first(node))
+        tree.body.insert(first, _at(ast.parse(_IMPORT).body[0], tree.body[first]))
+    return ast.fix_missing_locations(tree)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, prefix: str) -> None:
+        self.probes = 0
+        self._prefix = prefix
+        self._in_forward = False  # where any branch can leave a parameter unused
+        self._loop_matters = False  # so a break or a continue does
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
+        outer = self._in_forward, self._loop_matters
+        self._in_forward, self._loop_matters = node.name == "forward", False
+        node.body = self._block(node.body)  # its annotations may be read as text
+        self._in_forward, self._loop_matters = outer
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        node.value = node.value and self.visit(node.value)
+        return node
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        matters, operands = self._matters([*node.body, *node.orelse]), operands_of(node.test)
+        self.generic_visit(node)
+        for arm, block in enumerate([node.body, node.orelse] if matters else []):
+            block.insert(0, self._statement(node, "branch", (arm,), operands))
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        """`ready and sync()` is an if in all but name."""
+        branch = as_if(node)
+        return self.visit_If(branch) if branch else self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        matters = self._matters([node.body, node.orelse])
+        operands = operands_of(node.test, certain=True)
+        self.generic_visit(node)
+        if matters:
+            node.body, node.orelse = (
+                ast.BoolOp(ast.Or(), [self._expression(node, "branch", (arm,), operands), value])
+                for arm, value in enumerate([node.body, node.orelse])
+            )
+        return node
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        matters = self._matters([each for case in node.cases for each in case.body])
+        operands = operands_of(node.subject)
+        self.generic_visit(node)
+        if matters and (node.cases[-1].guard or not _is_irrefutable(node.cases[-1].pattern)):
+            node.cases.append(ast.match_case(_at(ast.MatchAs(), node), None, []))
+        for arm, case in enumerate(node.cases if matters else []):
+            case.body.insert(0, self._statement(node, "branch", (arm,), operands, case.pattern))
+        return node
+
+    def visit_For(self, node: ast.For | ast.AsyncFor) -> ast.AST:
+        if self._visit_loop(node, node.body):
+            loop = self._loop(node, node.body[0].lineno, node.body[-1].end_lineno)
+            node.iter = self._measured(node, node.iter, loop)
+            node.body.insert(0, self._statement(node, "step", loop, _variable(node.target)))
+            node.orelse.insert(0, self._statement(node, "loop_end", loop))
+        return node
+
+    visit_AsyncFor = visit_For
+
+    def visit_While(self, node: ast.While) -> Any:
+        operands = operands_of(node.test)
+        if not self._visit_loop(node, [node.test, *node.body]):
+            return node
+        loop = self._loop(node, node.lineno, node.body[-1].end_lineno)
+        node.body.insert(0, self._statement(node, "step", loop))
+        if not isinstance(node.test, ast.Constant):
+            for arm, block in enumerate([node.body, node.orelse]):
+                block.insert(0, self._statement(node, "loop_test", (arm, *loop), operands))
+        return [self._statement(node, "start", loop), node]
+
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
+        first, *others = node.generators
+        body = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        matters = not others and not first.is_async and self._matters([*body, *first.ifs])
+        self.generic_visit(node)
+        if not matters:
+            return node
+        loop = self._loop(node, node.lineno, node.end_lineno)
+        first.iter = self._measured(node, first.iter, loop)
+        step = self._expression(node, "step", loop, _variable(first.target))
+        first.ifs.insert(0, ast.UnaryOp(ast.Not(), step))
+        pair = ast.Tuple([node, self._expression(node, "loop_end", loop)], ast.Load())
+        return ast.copy_location(ast.Subscript(pair, ast.Constant(0), ast.Load()), node)
+
+    visit_SetComp = visit_DictComp = visit_ListComp
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        matters = self._matters([*node.body, *node.orelse, *node.handlers])
+        self.generic_visit(node)
+        for arm, handler in enumerate(node.handlers if matters else []):
+            handler.body.insert(0, self._statement(node, "caught", (arm,), line_of=handler))
+        return node
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        matters = is_suppress(node) and self._matters(node.body)
+        self.generic_visit(node)
+        if matters:
+            block = [self._statement(node, "caught", (0,)), _at(ast.Raise(), node)]
+            handler = _at(ast.ExceptHandler(None, None, block), node)
+            node.body = [ast.copy_location(ast.Try(node.body, [handler], [], []), node.body[0])]
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        match node.targets:
+            case [ast.Attribute(attr=name) as flag] if FLAG.fullmatch(name):
+                operands = [*operands_of(flag)[:1], *operands_of(node.value)]
+                return [self.generic_visit(node), self._statement(node, "flag", (), operands)]
+        return self.generic_visit(node)
+
+    def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        block = ast.Module(statements, [])
+        self.generic_visit(block)
+        return block.body
+
+    def _visit_loop(self, node: ast.For | ast.AsyncFor | ast.While, body: Iterable[Any]) -> bool:
+        """Rewrite what is inside a loop, and say whether the loop itself needs probes."""
+        outer, self._loop_matters = self._loop_matters, False
+        matters = self._loop_matters = self._matters(body)
+        self.generic_visit(node)
+        self._loop_matters = outer
+        return matters
+
+    def _matters(self, nodes: Iterable[ast.AST]) -> bool:
+        """Whether running this code, or not running it, can change which calls a rank makes."""
+        if self._in_forward:
+            return True
+        for node in _executed(nodes):
+            match node:
+                case ast.Call(function) if not _INERT.fullmatch(_dotted(function)):
+                    return True
+                case ast.Return() | ast.Raise() | ast.Await():
+                    return True
+                case ast.Break() | ast.Continue() if self._loop_matters:
+                    return True
+                case ast.Attribute(attr=name, ctx=ast.Store()) if FLAG.fullmatch(name):
+                    return True
+                case ast.AugAssign(ast.Name(name)) | ast.Assign([ast.Name(name)]) if "loss" in name:
+                    return True  # which decides the parameters that get a gradient
+        return False
+
+    def _loop(self, node: ast.AST, first: int, last: int | None) -> tuple[str, int, int]:
+        """What all the probes of one loop share: its name, and the lines that it repeats."""
+        return (self._key(), first, last or first)
+
+    def _measured(self, node: Any, iterable: ast.expr, loop: tuple[str, int, int]) -> ast.expr:
+        """The iterable, passed through the probe that starts its loop."""
+        if isinstance(iterable, ast.Call) and (inner := wrapped_iterable(iterable)):
+            iterable.args[0] = self._measured(node, inner, loop)
+            return iterable
+        test, call = self._probe(node, "start", loop, [])
+        call.args.append(copy.deepcopy(iterable))
+        return ast.copy_location(ast.IfExp(_at(test, iterable), call, iterable), iterable)
+
+    def _expression(
+        self, node: Any, probe: str, details: tuple[Any, ...], operands: Iterable[Operand] = ()
+    ) -> ast.expr:
+        """A probe whose value is always false."""
+        return _at(ast.BoolOp(ast.And(), [*self._probe(node, probe, details, operands)]), node)
+
+    def _statement(
+        self,
+        node: Any,
+        probe: str,
+        details: tuple[Any, ...],
+        operands: Iterable[Operand] = (),
+        line_of: Any = None,
+    ) -> ast.stmt:
+        test, call = self._probe(node, probe, details, operands)
+        action: ast.stmt = ast.Expr(call)
+        if len(call.args) > 1:  # a variable behind `and` need not exist
+            bare = ast.Expr(ast.Call(call.func, call.args[:1], []))
+            handler = ast.ExceptHandler(ast.Name("NameError", ast.Load()), None, [bare])
+            action = ast.Try([action], [handler], [], [])
+        return _at(ast.If(test, [action], []), line_of or node)
+
+    def _probe(
+        self, node: Any, probe: str, details: tuple[Any, ...], operands: Iterable[Operand]
+    ) -> tuple[ast.expr, ast.Call]:
+        """The test and the call. The call gets constants, and then the operands' variables."""
+        key, operands = self._key(), list(operands)
+        readers = tuple((text, steps) for text, _, steps in operands)
+        spec: Any = (key, node.lineno, node.col_offset, readers, *details)
+        variables = [ast.Name(name, ast.Load()) for _, name, _ in operands]
+        function = ast.Attribute(ast.Name(PROBES, ast.Load()), probe, ast.Load())
+        is_quiet = ast.Call(ast.Name(QUIET, ast.Load()), [ast.Constant(key)], [])
+        call = ast.Call(function, [ast.Constant(spec), *variables], [])
+        return _at(ast.UnaryOp(ast.Not(), is_quiet), node), _at(call, node)
+
+    def _key(self) -> str:
+        self.probes += 1
+        return f"{self._prefix}_{self.probes}"
+
+
+def _executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """These nodes and all below them, but for the bodies of the functions that they define."""
+    pending = list(nodes)
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, _FUNCTION):
+            pending += ast.iter_child_nodes(node)
+
+
+def _dotted(node: ast.expr) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _variable(target: ast.expr) -> list[Operand]:
+    """The first variable of a loop, which is the counter if there is one."""
+    while isinstance(target, ast.Tuple) and target.elts:
+        target = target.elts[0]
+    return [(target.id, target.id, ())] if isinstance(target, ast.Name) and target.id != "_" else []
+
+
+def _is_irrefutable(pattern: ast.pattern | None) -> bool:
+    if isinstance(pattern, ast.MatchOr):
+        return _is_irrefutable(pattern.patterns[-1])
+    return pattern is None or (
+        isinstance(pattern, ast.MatchAs) and _is_irrefutable(pattern.pattern)
+    )
+
+
+def _must_be_first(node: ast.stmt) -> bool:
+    match node:
+        case ast.ImportFrom("__future__") | ast.Expr(ast.Constant()):
+            return True
+    return False
+
+
+def _at(new: N, old: Any) -> N:
+    """Put new code at the start of old code, so that it adds no line for a debugger to stop at."""
+    for node in ast.walk(new):
+        if "lineno" in node._attributes:
+            vars(node).update(lineno=old.lineno, end_lineno=old.lineno)
+            vars(node).update(col_offset=old.col_offset, end_col_offset=old.col_offset)
+    return new

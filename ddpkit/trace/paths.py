@@ -1,0 +1,98 @@
+"""The way that a rank took through the user's code, from one of its calls to the next."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Values = tuple[tuple[str, str], ...]  # expressions in the user's words, each with its value
+
+
+@dataclass(frozen=True, slots=True)
+class LoopPass:
+    """Where a running loop stands."""
+
+    line: int
+    number: int | None  # from 1; None if the loop ran for too long between two calls to count
+    variable: str | None = None  # "step = 3"
+    length: int | None = None  # of what it iterates over, where that can be read
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    """One frame of the user's, with the loops around its line, outermost first."""
+
+    file: str
+    line: int
+    function: str
+    loops: tuple[LoopPass, ...] = ()
+    called_by: Literal["user", "library", "framework"] = "user"
+
+
+# A moment in a program, outermost frame first. Ranks that are in step reach the same locations.
+Location = tuple[Level, ...]
+
+
+def moment(location: Location) -> tuple[object, ...]:
+    """What tells a location from all others: its lines, and its loops' passes."""
+    return tuple((level.file, level.line, passes(level.loops)) for level in location)
+
+
+def passes(loops: tuple[LoopPass, ...]) -> tuple[tuple[int, int | None], ...]:
+    return tuple((loop.line, loop.number) for loop in loops)
+
+
+@dataclass(frozen=True, slots=True)
+class Raised:
+    """An exception that the user's code caught, or that is still on its way up."""
+
+    summary: str  # "ValueError: no data"
+    location: Location  # where it was raised
+
+
+DecisionKind = Literal[
+    "branch",  # an if, a match, a conditional expression, or the test of a while
+    "loop end",  # a for loop ran out
+    "caught",  # a handler took an exception
+    "flag",  # a switch of a framework's, such as `should_stop`, was set
+    "backward",  # a DDP model's backward began. Arm 1 is under no_sync
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """One choice between ways to go on. The line and the column find it in the source."""
+
+    kind: DecisionKind
+    location: Location
+    column: int
+    arm: int  # in the order of the source: 0 is the body of an if, and 1 its else
+    values: Values = ()
+    number: int | None = 0  # the passes that a loop had made, or a backward's iteration
+    is_new: bool = False  # until now, this rank had always taken another arm here
+    raised: Raised | None = None
+    unused: tuple[str, ...] = ()  # the parameters that a backward does not reach
+
+    @property
+    def level(self) -> Level:
+        return self.location[-1]
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """What a rank decided after one call and before the next."""
+
+    call: int | None  # the id of the call that it led to; None if the rank has yet to make it
+    calls_before: int  # in its cell
+    location: Location  # of that call, or of the rank
+    decisions: tuple[Decision, ...] = ()
+    raised: Raised | None = None  # in flight, as in a finally block
+    complete: bool = True  # or else a busy branch was recorded only the first few times
+
+
+@dataclass(frozen=True)
+class Breakpoint:
+    """The moment of an earlier run at which a rank is to pause."""
+
+    location: Location
+    calls_before: int = 0
+    exact: bool = True  # or else a later line of the same pass will do, if it skips this one
+    values: Values = ()  # what the rank saw there the last time

@@ -1,0 +1,37 @@
+"""The shapes of code that the probes in a rank and the diagnosis must both recognise."""
+
+import ast
+import re
+
+# Attributes through which the user's code steers DDP or a framework's own loop.
+FLAG = re.compile(r"require_backward_grad_sync|should_(?:\w+_)?(?:stop|save|evaluate|log)")
+
+
+def as_if(statement: ast.AST) -> ast.If | None:
+    """`a and b()` or `a or b()`, standing as a statement, as the `if` that it means."""
+    match statement:
+        case ast.Expr(ast.BoolOp(operator, [*conditions, ast.Call() as action])):
+            test = ast.BoolOp(operator, conditions) if conditions[1:] else conditions[0]
+            if isinstance(operator, ast.Or):
+                test = ast.UnaryOp(ast.Not(), ast.copy_location(test, conditions[0]))
+            body: list[ast.stmt] = [ast.copy_location(ast.Expr(action), action)]
+            branch = ast.If(ast.copy_location(test, conditions[0]), body, [])
+            return ast.copy_location(branch, statement)
+    return None
+
+
+def is_suppress(statement: ast.AST) -> bool:
+    """Whether it is `with suppress(...)`, which catches exceptions as a `try` does."""
+    match statement:
+        case ast.With([ast.withitem(ast.Call(ast.Name(name) | ast.Attribute(attr=name))), *_]):
+            return name == "suppress"
+    return False
+
+
+def wrapped_iterable(iterable: ast.expr) -> ast.expr | None:
+    """The first argument of a call such as `enumerate`, which yields as many items as that does."""
+    match iterable:
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [inner, *_]):
+            if name in ("enumerate", "reversed", "tqdm") and not isinstance(inner, ast.Starred):
+                return inner
+    return None
