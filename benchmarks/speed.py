@@ -36,15 +36,37 @@ def burst():
 """
 TINY = BURST + "x, times = torch.zeros(1), 300\nwork = lambda: dist.all_reduce(x)"
 MODEL = """
-net = torch.nn.Sequential(*[torch.nn.Linear(384, 384) for _ in range(8)])
+class Net(torch.nn.ModuleList):
+    def forward(self, x):
+        for layer in self:
+            if layer.training:
+                x = layer(x)
+        return x
+net = Net([torch.nn.Linear(384, 384) for _ in range(8)])
 model = torch.nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1)
 optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(128, 384)
 def iteration():
     optimizer.zero_grad()
-    model(batch).square().mean().backward()
+    loss = model(batch).square().mean()
+    if not loss.isfinite():
+        return
+    loss.backward()
     optimizer.step()
 """
 ITERATION = BURST + MODEL + "work, times = iteration, 8"
+# Each line is a branch, a loop or a call, so nearly every line has a probe.
+PYTHON_LOOP = """
+def is_kept(word):
+    if word.startswith('_'):
+        return False
+    return len(word) > 2
+def work():
+    counts = {}
+    for word in words:
+        if is_kept(word):
+            counts[word] = counts.get(word, 0) + 1
+words, times = ['a', 'the', '_pad', 'rank'] * 50_000, 2
+"""
 BURSTS_ON_DEMAND = """
 first = dist.get_rank() == 0
 if first: print('report 0', flush=True)
@@ -127,19 +149,21 @@ def take_turns(name, code, bursts=20):
             figure: stack.enter_context(under_torchrun(2, script, prelude))[0]
             for figure, prelude in preludes.items()
         }
-        worlds = [
-            stack.enter_context(ddpkit.spawn(2, "gloo", mode=m)) for m in ("guard", "observe")
-        ]
-        for world in worlds:
+        options = {"guard": {}, "observe": {"mode": "observe"}, "no-causes": {"find_causes": False}}
+        worlds = {
+            kind: stack.enter_context(ddpkit.spawn(2, "gloo", **given))
+            for kind, given in options.items()
+        }
+        for world in worlds.values():
             world.run(code)
         laps = collections.defaultdict(list)
         for _ in range(bursts):
             for figure, job in jobs.items():
                 print(file=job.stdin, flush=True)
                 laps[figure].append(float(job.stdout.readline().split()[1]))
-            for world in worlds:
+            for kind, world in worlds.items():
                 world.run("result = burst()")
-                laps[f"{name}-{world.mode}"].append(world.eval("result"))
+                laps[f"{name}-{kind}"].append(world.eval("result"))
     return {figure: statistics.median(values) for figure, values in laps.items()}
 
 
@@ -214,7 +238,7 @@ def diagnose_large():
 
     everyone = tuple(range(4096))
     ranks = tuple(map(rank, everyone))
-    trace = Trace(world_size=4096, ranks=ranks, groups={"default": everyone}, recorded=True)
+    trace = Trace(world_size=4096, ranks=ranks, groups={"default": everyone}, origin="recording")
     start = time.perf_counter()
     assert diagnose(trace).findings[0].culprits == [1234]
     return time.perf_counter() - start
@@ -224,7 +248,9 @@ def explain_large():
     """The files of a real hang on three ranks, copied out to 4,096."""
     with tempfile.TemporaryDirectory() as folder:
         for rank in range(4096):
-            sample = TESTS / "record" / "format-1" / f"ddpkit-rank-{2 * (rank == 1234)}.json"
+            sample = (
+                TESTS / "samples" / "recording-format-1" / f"ddpkit-rank-{2 * (rank == 1234)}.json"
+            )
             document = json.loads(sample.read_text())
             file = document["rank"]
             file |= {"world_size": 4096, "groups": dict.fromkeys(file["groups"], "0-4095")}
@@ -240,6 +266,7 @@ PEERS = {
     "torchrun start": lambda: seconds_to_report(under_torchrun(4, FIRST_CALL)),
     "torchrun ddp": lambda: take_turns("ddp", ITERATION),
     "torchrun tiny": lambda: take_turns("tiny", TINY),
+    "torchrun python": lambda: take_turns("python", BURST + PYTHON_LOOP),
     "torchrun memory": lambda: memory(under_torchrun(4, TRAINED)),
     "ipyparallel cell": ipyparallel_cell,
 }
@@ -265,8 +292,11 @@ FIGURES = {
     "ddp-observe": (None, "ms", "torchrun ddp", 1.1),
     "ddp-record": (None, "ms", "torchrun ddp", None),
     "ddp-untapped": (None, "ms", "torchrun ddp", None),
+    "ddp-no-causes": (None, "ms", "torchrun ddp", None),
+    "python-guard": (None, "ms", "torchrun python", 2),
     "tiny-guard": (None, "ms", "torchrun tiny", 1.5),
     "tiny-observe": (None, "ms", "torchrun tiny", 1.5),
+    "tiny-no-causes": (None, "ms", "torchrun tiny", None),
     "tiny-record": (None, "ms", "torchrun tiny", None),
     "tiny-untapped": (None, "ms", "torchrun tiny", None),
     "memory": (lambda: memory(in_a_new_python(4, TRAINED)), "MB", "torchrun memory", 0.5),

@@ -43,7 +43,7 @@ def parting(ranks: Sequence[RankSnapshot], calls: Sequence[Collective], ended: l
 def outside_join(calls: Sequence[Collective]) -> Guess | None:
     """Join cannot mend a loop that makes collectives of its own, whatever made it uneven."""
     joined = [call for call in calls if call.issued_by is Issuer.JOIN]
-    if not joined or len(joined) == len(calls):
+    if not joined or len(joined) == len(calls) or all(call.context for call in calls):
         return None
     return Guess(
         ["Join stands in for DDP's own collectives, and knows of no others in the loop."],

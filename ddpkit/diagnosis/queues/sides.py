@@ -117,9 +117,9 @@ def _place_in_framework(call: Collective, rivals: list[Collective]) -> str:
 
 def in_step(calls: Sequence[Collective]) -> bool:
     """Whether calls that pair up come from one place in the program, as far as they tell."""
+    if contexts := {call.context for call in calls} - {None}:
+        return len(contexts) == 1
     own = [call for call in calls if call.issued_by is not Issuer.JOIN]
-    if any(call.context for call in own):
-        return len({call.context for call in own} - {None}) == 1
     return len({(call.source, call.visit) for call in own}) < 2
 
 

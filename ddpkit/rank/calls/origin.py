@@ -42,6 +42,7 @@ class Origin:
     issuer: Issuer
     waits_at_once: bool  # send and recv, as against isend and irecv
     in_comm_hook: bool
+    stands_in: bool  # Join makes it for a rank that has run out of data, to match the others'
     codes: list[object]  # kept alive, because the cache knows them by their id
     digest: int  # of the lines, which is the same in every process
     visits: dict[str, tuple[int, int | None]] = field(default_factory=dict)
@@ -123,6 +124,7 @@ def _read(stack: list[FrameType]) -> Origin:
             s.function in ("send", "recv") and s.file.endswith(C10D_FILE) for s in sites
         ),
         in_comm_hook=in_comm_hook,
+        stands_in=issuer is Issuer.JOIN and all(s.function != "notify_join_context" for s in sites),
         codes=codes,
         digest=crc32(ascii([(site.file, site.line) for site in (*framework, *users)]).encode()),
     )

@@ -27,9 +27,11 @@ PROBE_GLOBALS = {name: vars(probes)[name] for name in (PROBES, QUIET)}
 def hide_probes_from_compiler() -> None:
     """Have torch.compile take every probe for quiet, so that none adds a guard or a graph break."""
 
-    @torch.compiler.substitute_in_graph(PROBE_GLOBALS[QUIET], skip_signature_check=True)
-    def always_quiet(key: str) -> bool:
-        return True
+    # Not a def of this module, because the compiler has been told to skip all of ddpkit's code.
+    always_quiet = eval(compile("lambda key: True", "<quiet probe>", "eval"), {"__name__": "probe"})
+    torch.compiler.substitute_in_graph(PROBE_GLOBALS[QUIET], skip_signature_check=True)(
+        always_quiet
+    )
 
 
 class Loader:

@@ -82,7 +82,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if matters:
             node.body, node.orelse = (
-                ast.BoolOp(ast.Or(), [self._expression(node, "branch", (arm,), operands), value])
+                _item([self._expression(node, "branch", (arm,), operands), value], 1, value)
                 for arm, value in enumerate([node.body, node.orelse])
             )
         return node
@@ -92,7 +92,7 @@ class _Rewriter(ast.NodeTransformer):
         operands = operands_of(node.subject)
         self.generic_visit(node)
         if matters and (node.cases[-1].guard or not _is_irrefutable(node.cases[-1].pattern)):
-            node.cases.append(ast.match_case(_at(ast.MatchAs(), node), None, []))
+            node.cases.append(ast.match_case(_at(ast.MatchAs(), node.cases[-1].pattern), None, []))
         for arm, case in enumerate(node.cases if matters else []):
             case.body.insert(0, self._statement(node, "branch", (arm,), operands, case.pattern))
         return node
@@ -112,10 +112,11 @@ class _Rewriter(ast.NodeTransformer):
         if not self._visit_loop(node, [node.test, *node.body]):
             return node
         loop = self._loop(node, node.lineno, node.body[-1].end_lineno)
-        node.body.insert(0, self._statement(node, "step", loop))
+        top = node.body[0]  # Python jumps back to here, and would report the test's line again
+        node.body.insert(0, self._statement(node, "step", loop, line_of=top))
         if not isinstance(node.test, ast.Constant):
-            for arm, block in enumerate([node.body, node.orelse]):
-                block.insert(0, self._statement(node, "loop_test", (arm, *loop), operands))
+            node.body.insert(0, self._statement(node, "loop_test", (0, *loop), operands, top))
+            node.orelse.insert(0, self._statement(node, "loop_test", (1, *loop), operands))
         return [self._statement(node, "start", loop), node]
 
     def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp) -> ast.AST:
@@ -129,8 +130,7 @@ class _Rewriter(ast.NodeTransformer):
         first.iter = self._measured(node, first.iter, loop)
         step = self._expression(node, "step", loop, _variable(first.target))
         first.ifs.insert(0, ast.UnaryOp(ast.Not(), step))
-        pair = ast.Tuple([node, self._expression(node, "loop_end", loop)], ast.Load())
-        return ast.copy_location(ast.Subscript(pair, ast.Constant(0), ast.Load()), node)
+        return _item([node, self._expression(node, "loop_end", loop)], 0, node)
 
     visit_SetComp = visit_DictComp = visit_ListComp
 
@@ -248,6 +248,12 @@ def _executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
         yield (node := pending.pop())
         if not isinstance(node, _FUNCTION):
             pending += ast.iter_child_nodes(node)
+
+
+def _item(expressions: list[ast.expr], index: int, place: ast.AST) -> ast.expr:
+    """An expression that evaluates all of these, and has the value of one."""
+    chosen = ast.Subscript(ast.Tuple(expressions, ast.Load()), ast.Constant(index), ast.Load())
+    return ast.copy_location(chosen, place)
 
 
 def _dotted(node: ast.expr) -> str:

@@ -130,8 +130,8 @@ class Tap:
 
     def _attach_path(self, call: Call, origin: Origin) -> None:
         """Give a call the path that led to it, and the digest that says whether it is in step."""
-        if origin.issuer is Issuer.JOIN or not acts_for_main():
-            return  # Join stands in for other ranks' calls by design
+        if origin.stands_in or not acts_for_main():
+            return
         passes: list[int] = []
         if self._find_causes:
             location = locate(cell_frame())

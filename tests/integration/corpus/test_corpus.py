@@ -1,8 +1,9 @@
 """Every kind of hang that people report, its fixed twin, and correct programs that look wrong.
 
 A buggy program's docstring starts with the expected kind and culprits, and `# ranks 1,2` marks a
-line that the finding must show for just those ranks. `--fixed` makes it the twin. The programs
-named `using_*` each plant a hang in one feature of torch, or in one framework.
+line that the finding must show for just those ranks. `# cause` marks the line that it must name,
+and without one it must name none. `--fixed` makes it the twin. The programs named `using_*`
+each plant a hang in one feature of torch, or in one framework.
 """
 
 from pathlib import Path
@@ -31,6 +32,7 @@ WORDS = {
     "using_dtensor": "inside DTensor",
     "using_fsdp2": "inside FSDP",
     "using_lightning": "inside lightning.",
+    "using_trainer": "(transformers/trainer.py:",
     "validation_on_rank_0": "gradient bucket 0 of iteration 3",
 }
 

@@ -34,6 +34,9 @@ def assert_verdict(world, program):
     for site in report.findings[0].to_dict()["sites"]:
         if site["file"] == str(program):
             shown[site["line"]] = sorted(shown.get(site["line"], []) + site["ranks"])
+    cause = report.findings[0].cause
+    expected = [n for n, line in enumerate(source.splitlines(), 1) if "# cause" in line]
+    assert ([cause.line] if cause else []) == expected, report
     assert marked
     assert {line: shown.get(line) for line in marked} == marked, report
     return report

@@ -191,3 +191,12 @@ def test_a_loaded_trace_has_the_tabs_but_no_controls(stuck, tmp_path):
     screen.click("✓ all_reduce")
     screen.shows("rank 2✓ finishedall_reduce")
     assert "Step" not in screen.text
+
+
+def test_rewind_pauses_the_ranks_before_the_cause(stuck):
+    screen = Screen(stuck)
+    screen.click("Rewind")
+    screen.shows("Ranks 0-3 are paused just before line")
+    assert states(stuck) == ["paused"] * 4
+    screen.click("Rewind")
+    screen.shows("There is nothing to rewind to")

@@ -115,7 +115,8 @@ def test_code_from_a_plain_cell_keeps_its_source(kernel):
     defined_in = kernel.cell
     shown = kernel.ok("world.push(Trainer=Trainer)") + kernel.ok("%%ranks\nTrainer().fit()")
     assert f"{defined_in}, in fit" in shown
-    assert "if rank: dist.barrier()  <- ranks 1,2" in shown
+    assert "if rank: dist.barrier()  <- here: bool(rank) is False on rank 0" in shown
+    assert "<- ranks 1,2" in shown
 
     shown = kernel.ok("def broken():\n    return 1 / 0\nworld.cancel(); world.run(broken);")
     assert f'File "{kernel.cell}", line 2, in broken\n    return 1 / 0' in shown

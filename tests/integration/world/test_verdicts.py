@@ -32,15 +32,19 @@ def test_the_report_in_text_and_json(world, capsys):
     world.run(UNEVEN)
     expected = """\
 collective-mismatch: rank 2 called barrier where ranks 0,1,3 called all_reduce (default group, seq 4)
+  cause:  the loop ended after 3 passes on rank 2, and ranks 0,1,3 went on.
   run [1], in train
-  2 |  for x in range(3 if rank == 2 else 4):
-  3 |      dist.all_reduce(torch.ones(1))  <- ranks 0,1,3, on their 4th pass
-  4 |  dist.barrier()                      <- rank 2, after 3 passes of line 3
+  1 |  def train():
+  2 |      for x in range(3 if rank == 2 else 4):  <- here: its length is 3 on rank 2, and 4 on ranks 0,1,3
+  3 |          dist.all_reduce(torch.ones(1))      <- ranks 0,1,3, on their 4th pass
+  4 |      dist.barrier()                          <- rank 2, after 3 passes of line 3
+  5 |  train()                                     <- ranks 0-3, inside this call
   seen:   seq 1-3 matched on all ranks. A longer timeout cannot help.
 """  # noqa: E501
     assert repr(world.diagnose()).startswith(expected)
     assert expected in capsys.readouterr().out
     report = json.loads(json.dumps(world.diagnose().to_dict()))
+    way = {"callers": [{"file": "run [1]", "line": 5}], "library": None}
     assert (report["format"], report["world_size"], report["warnings"]) == (1, 4, [])
     assert (
         report["findings"][0].items()
@@ -52,8 +56,8 @@ collective-mismatch: rank 2 called barrier where ranks 0,1,3 called all_reduce (
             "culprits": [2],
             "waiting": [0, 1, 3],
             "sites": [
-                {"ranks": [2], "file": "run [1]", "line": 4, "op": "barrier"},
-                {"ranks": [0, 1, 3], "file": "run [1]", "line": 3, "op": "all_reduce"},
+                {"ranks": [2], "file": "run [1]", "line": 4, "op": "barrier"} | way,
+                {"ranks": [0, 1, 3], "file": "run [1]", "line": 3, "op": "all_reduce"} | way,
             ],
         }.items()
     )

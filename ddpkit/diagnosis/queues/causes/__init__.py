@@ -19,7 +19,7 @@ from ddpkit.diagnosis.queues.pairing import position
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Cause, Finding, Mark
 from ddpkit.diagnosis.votes import minority
-from ddpkit.trace import Collective, Site
+from ddpkit.trace import STARTUP, Collective, Site
 
 _MOST_GROUPS = 8
 _UNFINISHED_REDUCTION = "Expected to have finished reduction"
@@ -27,40 +27,44 @@ _UNFINISHED_REDUCTION = "Expected to have finished reduction"
 
 def with_cause(waits: Waits, finding: Finding, provisional: bool) -> Finding:
     """The finding, with what its ranks' earlier calls and decisions add to it."""
-    if finding.kind == "slow-rank":
+    if finding.kind == "slow-rank" or (finding.kind == "startup" and waits.trace.expiries):
         return _with_cause_of_slowness(waits, finding)
-    left_gradients = _UNFINISHED_REDUCTION in finding.headline
-    if finding.kind in ("stalled-collective", "absent-rank") or (
-        finding.kind == "rank-failed" and not left_gradients
-    ):
+    is_plain_error = finding.kind == "rank-failed" and _UNFINISHED_REDUCTION not in finding.headline
+    if is_plain_error or finding.kind in ("stalled-collective", "absent-rank"):
         return finding
     if not any(rank.paths for rank in waits.trace.ranks):
         return _without_cause(waits, _with_any_slip(waits, finding))
 
-    calls = list(_calls_of(waits, finding))[:_MOST_GROUPS]
-    outcomes = [search_group(waits, call.group, call.seq) for call in calls if call.seq]
-    best = max(outcomes, key=_weight, default=None)
-    parting = best.parting if best else None
-    if best and best.slip:
-        finding = with_slip(waits, finding, best.stretch, best.slip)
-    if parting is None:
-        partings = (search_channel(waits, call) for call in calls if call.point_to_point)
-        parting = next(filter(None, partings), None)
-    if parting is None:
-        return _without_cause(
-            waits, finding, ran_out=bool(best and not best.stretch.start_is_known)
-        )
+    outcome = _search(waits, list(_calls_of(waits, finding))[:_MOST_GROUPS])
+    if outcome.stretch and outcome.slip:
+        finding = with_slip(waits, finding, outcome.stretch, outcome.slip)
+    if (parting := outcome.parting) is None:
+        ran_out = outcome.stretch is not None and not outcome.stretch.start_is_known
+        return _without_cause(waits, finding, ran_out)
 
     seen = Witnesses(waits.trace.ranks, parting)
     wording = Wording(waits.trace.sources, parting, seen)
     if not (provisional and waits.undecided(range(len(waits.ranks)))):
-        finding = _blaming(waits, finding, _culprits(finding, parting, seen, best))
-    cause = _cause(waits, parting, seen, wording)
+        finding = _blaming(waits, finding, _culprits(finding, parting, seen, bool(outcome.slip)))
+    finding = replace(finding, cause=_cause(waits, parting, seen, wording))
+    if finding.kind == "startup":
+        return finding  # before the ranks have met, they cannot agree on anything
     if under_join := outside_join(waits.calls.get((finding.group, finding.seq), [])):
-        return replace(finding, cause=cause, likely=under_join.likely, help=under_join.help)
+        return replace(finding, likely=under_join.likely, help=under_join.help)
     # A cycle's guess says why it is only likely. Any other is a guess at the cause.
-    likely = finding.likely if finding.kind == "wait-cycle" and not (best and best.slip) else []
-    return replace(finding, cause=cause, likely=likely, help=wording.help())
+    likely = finding.likely if finding.kind == "wait-cycle" and not outcome.slip else []
+    return replace(finding, likely=likely, help=wording.help())
+
+
+def _search(waits: Waits, calls: list[Collective]) -> Outcome:
+    """The best that any of these calls' queues has to say."""
+    outcomes = [
+        search_group(waits, call.group, call.seq)
+        if call.seq
+        else Outcome(None, search_channel(waits, call))
+        for call in calls
+    ]
+    return max(outcomes, key=_weight, default=Outcome(None))
 
 
 def stretches_of(waits: Waits, finding: Finding) -> Iterator[Stretch]:
@@ -98,13 +102,15 @@ def _with_cause_of_slowness(waits: Waits, finding: Finding) -> Finding:
     """The ranks are taken as they stood at the timeout, since they can move on afterwards."""
     for expiry in waits.trace.expiries:
         call = expiry.overdue[0]
-        if call.seq is None or (call.group, call.seq) != (finding.group, finding.seq):
+        is_its_own = call.group == STARTUP or (call.group, call.seq) == (finding.group, finding.seq)
+        if call.seq is None or not is_its_own:
             continue
         for slow in finding.culprits:
             if parting := search_slow(expiry.ranks, waits.trace.sources, call, slow):
                 seen = Witnesses(expiry.ranks, parting)
                 wording = Wording(waits.trace.sources, parting, seen)
                 advice = wording.help() if parting.raised else wording.slow_help(call)
+                advice = finding.help if finding.kind == "startup" else advice
                 return replace(finding, cause=_cause(waits, parting, seen, wording), help=advice)
     return _without_cause(waits, finding)
 
@@ -130,9 +136,7 @@ def _cause(waits: Waits, parting: Parting, seen: Witnesses, wording: Wording) ->
     )
 
 
-def _culprits(
-    finding: Finding, parting: Parting, seen: Witnesses, outcome: Outcome | None
-) -> list[int]:
+def _culprits(finding: Finding, parting: Parting, seen: Witnesses, slipped: bool) -> list[int]:
     """The ranks that went astray, however many they are. Failing such a sign, the minority."""
     decision, branch = parting.decision, parting.branch
     if finding.kind == "rank-failed":
@@ -145,7 +149,7 @@ def _culprits(
     if parting.how in ("arm", "jump") and (decision.is_new or by_data):
         return seen.skippers
     # Where the ranks hang at the parting itself, its group's own vote has already said it.
-    if finding.kind != "wait-cycle" and not (outcome and outcome.slip):
+    if finding.kind != "wait-cycle" and not slipped:
         return finding.culprits
     return minority([seen.skippers, seen.others])
 

@@ -21,9 +21,9 @@ _FRAMEWORK_LAG = 8
 
 @dataclass(frozen=True)
 class Outcome:
-    """What the search of one group has found."""
+    """What the search of one queue has found."""
 
-    stretch: Stretch
+    stretch: Stretch | None  # sends and recvs have none
     parting: Parting | None = None
     slip: Slip | None = None  # if that was before the call that hangs
 

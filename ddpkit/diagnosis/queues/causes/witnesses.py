@@ -49,7 +49,10 @@ class Witnesses:
         says_little = branch.makes_calls or not values or _is_just_the_rank(values)
         if branch.shape not in ("match", "flag") and says_little:
             taken = {rank: str(twin.arm == 0) for rank, twin in self._twins.items()}
-            values += _by_value(branch.condition, taken)
+            is_operand = any(value.expression == branch.condition for value in values)
+            values += _by_value(
+                f"bool({branch.condition})" if is_operand else branch.condition, taken
+            )
         return values
 
     def labels(self) -> list[str]:
@@ -58,14 +61,17 @@ class Witnesses:
             return [f"{name_ranks(self.skippers)} raised it"]
         odd_side = min(self.skippers, self.others, key=len)
         by_expression = grouped(self.values(), lambda value: value.expression)
-        labels = []
+        branch, labels = self._parting.branch, []
         for values in [v for v in by_expression if not _is_just_the_rank(v)] or by_expression:
             values.sort(key=lambda value: value.ranks[0] not in odd_side)
             parts = [f"{each.value} on {name_ranks(each.ranks)}" for each in values[:_MOST_VALUES]]
             if rest := [rank for value in values[_MOST_VALUES:] for rank in value.ranks]:
                 parts.append(f"other values on {name_ranks(rest)}")
             spelt = ", and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-            labels.append(f"{values[0].expression} is {spelt}")
+            name = values[0].expression
+            if branch and branch.shape == "for" and not branch.condition.isidentifier():
+                name = "its length"
+            labels.append(f"{name} is {spelt}")
         return labels
 
     def breakpoints(self) -> dict[int, Breakpoint]:

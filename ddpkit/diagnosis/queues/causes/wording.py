@@ -107,7 +107,7 @@ class Wording:
 
     def slow_help(self, overdue: Collective) -> str:
         """The fix when the other side was only slow to come back from its branch."""
-        work = self._code(self._missed_level()) or "this work"
+        work = self._missed_code()
         return (
             f"only {self._others_do} {work}. Share that work among the ranks, shorten it, or set a "
             "timeout above its whole length. A barrier only moves the wait. "
@@ -123,7 +123,7 @@ class Wording:
         return parting.branch.tests_rank and not (parting.decision.is_new or leaves_loop)
 
     def _share_the_call(self) -> str:
-        code = self._code(self._missed_level()) or "the call"
+        code = self._missed_code()
         if self._issuer is Issuer.BUFFER_BROADCAST:
             return (
                 f"{code} runs a forward through the DDP wrapper, which broadcasts the model's "
@@ -145,6 +145,11 @@ class Wording:
     def _agree(self) -> str:
         parting = self._parting
         assert parting.decision is not None
+        if parting.branch and parting.branch.shape == "match":
+            return (
+                f"`{self._condition}` must be the same on every rank. Send rank 0's to the others "
+                f"first, with dist.broadcast_object_list. {lessons.OUT_OF_STEP}"
+            )
         op = "MAX" if parting.decision.arm == 0 else "MIN"  # so that one rank's skip is everyone's
         advice = (
             f"agree on `{self._condition}` across ranks before line {self.location[-1].line}: "
@@ -159,12 +164,22 @@ class Wording:
         return f"{advice} {lessons.OUT_OF_STEP}"
 
     def _even_out(self) -> str:
+        level = self._missed_level()
+        if any("'" in (loop.variable or "") for loop in level.loops[-1:]):
+            return (
+                "every rank must go through the same keys, in the same order. Use a fixed list "
+                f"in place of `{self._condition}`, with a zero for each key that a rank lacks. "
+                + lessons.UNEVEN_DATA
+            )
         advice = (
             f"make `{self._condition}` equally long on every rank: pad it, or cut it to the "
             "shortest after an all_reduce of its length with dist.ReduceOp.MIN."
         )
         if self._issuer in _BY_DDP:
-            advice += " Or use Join: put the loop inside `with model.join():`."
+            advice += (
+                " If DDP makes the loop's only collectives, you can use Join instead: put the "
+                "loop inside `with model.join():`."
+            )
         return f"{advice} {lessons.UNEVEN_DATA}"
 
     def _use_them(self) -> str:
@@ -209,6 +224,9 @@ class Wording:
         own_file = level.file == self.location[-1].file
         where = f"line {level.line}" if own_file else f"{name_file(level.file)}, line {level.line}"
         return f"{code} ({where})" if (code := self._code(level)) else where
+
+    def _missed_code(self) -> str:
+        return self._code(self._missed_level()) or self._missed()
 
     def _code(self, level: Level) -> str:
         """The statement on that line, if it is short and stands there alone."""

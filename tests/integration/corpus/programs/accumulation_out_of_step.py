@@ -7,6 +7,6 @@ from job import FIXED, batches, ddp, rank
 
 model = ddp()
 for iteration, batch in enumerate(batches(4)):
-    with model.no_sync() if iteration == 2 and (FIXED or rank == 0) else nullcontext():
+    with model.no_sync() if iteration == 2 and (FIXED or rank == 0) else nullcontext():  # cause
         model(batch).sum().backward()  # ranks 1,2,3
 dist.barrier()  # ranks 0

@@ -9,7 +9,7 @@ for iteration, batch in enumerate(batches()):
     output = model(batch)  # ranks 1
     try:
         if (rank, iteration) == (1, 1):
-            raise torch.OutOfMemoryError("a crowded image")
+            raise torch.OutOfMemoryError("a crowded image")  # cause
         loss = output.sum()
     except torch.OutOfMemoryError:
         if not FIXED:

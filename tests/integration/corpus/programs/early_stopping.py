@@ -10,6 +10,6 @@ for iteration, batch in enumerate(batches(5)):
     stop = torch.tensor(int(rank == 1 and iteration == 2))
     if FIXED:
         dist.all_reduce(stop)
-    if stop:
+    if stop:  # cause
         break
 dist.barrier()  # ranks 1

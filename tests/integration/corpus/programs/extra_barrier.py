@@ -4,7 +4,7 @@ import torch.distributed as dist
 from job import FIXED, rank
 
 for epoch in range(3):
-    if epoch == 1 and (FIXED or rank == 0):
+    if epoch == 1 and (FIXED or rank == 0):  # cause
         dist.barrier()  # ranks 0
     dist.barrier()  # ranks 0
 dist.destroy_process_group()  # ranks 1,2,3

@@ -8,7 +8,7 @@ from torch import nn
 model = ddp(nn.Linear(4, 4), nn.BatchNorm1d(4))
 for batch in batches():
     model(batch).sum().backward()
-    if rank == 0:
+    if rank == 0:  # cause
         with torch.no_grad():
             (model.module if FIXED else model)(batch)  # ranks 0
     dist.barrier()  # ranks 1,2,3

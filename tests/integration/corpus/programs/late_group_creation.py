@@ -3,6 +3,6 @@
 import torch.distributed as dist
 from job import FIXED, rank
 
-if FIXED or rank < 3:
+if FIXED or rank < 3:  # cause
     trainers = dist.new_group([0, 1, 2])  # ranks 0,1,2
 dist.barrier()  # ranks 3

@@ -6,6 +6,6 @@ from job import FIXED, rank
 
 loss = torch.ones(1)
 dist.barrier()
-if FIXED or rank == 0:
+if FIXED or rank == 0:  # cause
     dist.all_reduce(loss)  # ranks 0
 dist.destroy_process_group()  # ranks 1,2,3

@@ -7,6 +7,6 @@ from job import FIXED, rank
 metrics = {"loss": torch.ones(1), "accuracy": torch.ones(1)}
 if rank == 1:
     metrics["box loss"] = torch.ones(1)
-for key in ["loss", "accuracy", "box loss"] if FIXED else metrics:
+for key in ["loss", "accuracy", "box loss"] if FIXED else metrics:  # cause
     dist.all_reduce(metrics.get(key, torch.zeros(1)))  # ranks 1
 dist.barrier()  # ranks 0,2,3

@@ -8,6 +8,6 @@ from torch.distributed.fsdp import fully_shard
 
 model = fully_shard(nn.Linear(4, 4))
 model(batches()[0]).sum().backward()
-if FIXED or rank == 0:
+if FIXED or rank == 0:  # cause
     get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))  # ranks 0
 dist.barrier()  # ranks 1,2,3

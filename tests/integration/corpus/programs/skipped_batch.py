@@ -10,6 +10,6 @@ for iteration, batch in enumerate(batches(4)):
     finite = torch.tensor(int((rank, iteration) != (2, 2)))
     if FIXED:
         dist.all_reduce(finite, dist.ReduceOp.MIN)
-    if finite:
+    if finite:  # cause
         loss.backward()  # ranks 0,1,3
 dist.barrier()  # ranks 2

@@ -17,7 +17,7 @@ class Detector(nn.Module):
 
 classes, boxes = ddp(Detector())(batches()[0])
 loss = classes.sum()
-if rank != 2:
+if rank != 2:  # cause
     loss = loss + boxes.sum()
 elif FIXED:
     loss = loss + 0 * boxes.sum()

@@ -6,6 +6,6 @@ from job import FIXED, rank, world_size
 import ddpkit
 
 evaluations = range(rank, 8, world_size) if FIXED else range(8 if rank == 0 else 0)
-for _ in evaluations:
+for _ in evaluations:  # cause
     ddpkit.sleep(100)  # ranks 0
 dist.barrier()  # ranks 1,2,3

@@ -7,7 +7,7 @@ from torch import nn
 
 class Mixture(nn.ModuleList):
     def forward(self, batch):
-        return sum(expert(batch) for expert in self[: 1 if rank == 3 else 2])
+        return sum(expert(batch) for expert in self[: 1 if rank == 3 else 2])  # cause
 
 
 model = ddp(Mixture([nn.Linear(4, 4), nn.Linear(4, 4)]), find_unused_parameters=FIXED)

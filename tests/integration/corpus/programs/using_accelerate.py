@@ -16,7 +16,7 @@ for batch in loader:
     loss = model(batch).sum()
     accelerator.backward(loss)
     optimizer.step()
-if accelerator.is_main_process or "--fixed" in sys.argv:
+if accelerator.is_main_process or "--fixed" in sys.argv:  # cause
     accelerator.gather(loss)  # ranks 0
 accelerator.wait_for_everyone()  # ranks 1,2
 accelerator.end_training()

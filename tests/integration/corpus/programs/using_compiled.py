@@ -14,6 +14,6 @@ def mean_over_ranks(loss):
 
 model = torch.compile(ddp(), backend="aot_eager")
 assert mean_over_ranks(torch.tensor([float(rank)])) == 1
-for batch in batches(2 if rank == 1 and not FIXED else 3):
+for batch in batches(2 if rank == 1 and not FIXED else 3):  # cause
     model(batch).sum().backward()  # ranks 0,2
 dist.barrier()  # ranks 1

@@ -9,6 +9,6 @@ data = TensorDataset(torch.randn(7, 4))
 sampler = DistributedSampler(data) if FIXED else range(rank, len(data), world_size)
 loader = DataLoader(data, sampler=sampler, num_workers=2, persistent_workers=True)
 model = ddp()
-for (batch,) in loader:
+for (batch,) in loader:  # cause
     model(batch.to(rank, non_blocking=True)).sum().backward()  # ranks 0
 dist.destroy_process_group()  # ranks 1,2

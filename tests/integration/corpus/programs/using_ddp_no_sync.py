@@ -8,6 +8,6 @@ from job import FIXED, batches, ddp, rank
 model = ddp()
 for step, batch in enumerate(batches(6)):
     accumulates = step % 2 == 0 or (step == 5 and rank == 1 and not FIXED)
-    with model.no_sync() if accumulates else contextlib.nullcontext():
+    with model.no_sync() if accumulates else contextlib.nullcontext():  # cause
         model(batch).sum().backward()  # ranks 0,2
 dist.barrier()  # ranks 1

@@ -11,6 +11,6 @@ class Experts(nn.ModuleList):
 
 
 model = ddp(Experts([nn.Linear(4, 4), nn.Linear(4, 4)]), find_unused_parameters=True)
-for batch in batches(3 if FIXED or rank else 2):
+for batch in batches(3 if FIXED or rank else 2):  # cause
     model(batch).sum().backward()  # ranks 1,2
 dist.barrier()  # ranks 0

@@ -16,6 +16,6 @@ for batch in batches():
     model(batch).sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1)
     optimizer.step()
-if FIXED or rank == 0:
+if FIXED or rank == 0:  # cause
     model(batch)  # ranks 0
 dist.barrier()  # ranks 1,2

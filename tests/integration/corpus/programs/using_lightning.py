@@ -15,7 +15,7 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch):
         loss = self.layer(batch).sum()
-        if self.global_rank == 0 or "--fixed" in sys.argv:
+        if self.global_rank == 0 or "--fixed" in sys.argv:  # cause
             self.log("loss", loss, sync_dist=True)  # ranks 0
         return loss
 

@@ -7,6 +7,6 @@ from job import FIXED, rank
 
 writer = ThreadPoolExecutor()
 writer.submit(int).result()
-if FIXED or rank == 0:
+if FIXED or rank == 0:  # cause
     dist.barrier()  # ranks 0
 dist.destroy_process_group()  # ranks 1,2,3
