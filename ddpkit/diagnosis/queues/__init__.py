@@ -4,6 +4,7 @@ from ddpkit.diagnosis.queues.causes import stretches_of, with_cause
 from ddpkit.diagnosis.queues.hazards import find_warnings
 from ddpkit.diagnosis.queues.notes import notes_on
 from ddpkit.diagnosis.queues.rules import find
+from ddpkit.diagnosis.queues.startup import as_startup
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Report
 from ddpkit.trace import STARTUP, Timeout, Trace
@@ -17,7 +18,7 @@ def diagnose_queues(trace: Trace, provisional: bool = False) -> Report:
     out_of_step = [stretch for finding in findings for stretch in stretches_of(waits, finding)]
     return Report(
         world_size=trace.world_size,
-        findings=[with_cause(waits, finding, provisional) for finding in findings],
+        findings=[as_startup(waits, with_cause(waits, each, provisional)) for each in findings],
         warnings=find_warnings(waits, out_of_step),
         timeouts=_timeouts(waits),
         notes=notes_on(waits, bool(findings)),

@@ -7,7 +7,6 @@ from ddpkit.diagnosis.queues.deadlock import find_assumed_cycles, find_cycles, f
 from ddpkit.diagnosis.queues.failure import find_failures
 from ddpkit.diagnosis.queues.mismatch import find_mismatches
 from ddpkit.diagnosis.queues.slow import find_slow
-from ddpkit.diagnosis.queues.startup import as_startup
 from ddpkit.diagnosis.queues.streams import held_up_by
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding
@@ -20,7 +19,7 @@ def find(waits: Waits, provisional: bool = False) -> list[Finding]:
     findings = [_hedged(waits, finding) for finding in _find_proofs(waits, provisional)]
     if waits.trace.origin != "live":
         findings = _with_open_waits(waits, findings)
-    return [as_startup(waits, finding) for finding in findings]
+    return findings
 
 
 def _find_proofs(waits: Waits, provisional: bool) -> list[Finding]:

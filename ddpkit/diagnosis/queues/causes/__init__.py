@@ -19,7 +19,7 @@ from ddpkit.diagnosis.queues.pairing import position
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Cause, Finding, Mark
 from ddpkit.diagnosis.votes import minority
-from ddpkit.trace import STARTUP, Collective, Site
+from ddpkit.trace import Collective, Site
 
 _MOST_GROUPS = 8
 _UNFINISHED_REDUCTION = "Expected to have finished reduction"
@@ -27,7 +27,7 @@ _UNFINISHED_REDUCTION = "Expected to have finished reduction"
 
 def with_cause(waits: Waits, finding: Finding, provisional: bool) -> Finding:
     """The finding, with what its ranks' earlier calls and decisions add to it."""
-    if finding.kind == "slow-rank" or (finding.kind == "startup" and waits.trace.expiries):
+    if finding.kind == "slow-rank":
         return _with_cause_of_slowness(waits, finding)
     is_plain_error = finding.kind == "rank-failed" and _UNFINISHED_REDUCTION not in finding.headline
     if is_plain_error or finding.kind in ("stalled-collective", "absent-rank"):
@@ -47,8 +47,6 @@ def with_cause(waits: Waits, finding: Finding, provisional: bool) -> Finding:
     if not (provisional and waits.undecided(range(len(waits.ranks)))):
         finding = _blaming(waits, finding, _culprits(finding, parting, seen, bool(outcome.slip)))
     finding = replace(finding, cause=_cause(waits, parting, seen, wording))
-    if finding.kind == "startup":
-        return finding  # before the ranks have met, they cannot agree on anything
     if under_join := outside_join(waits.calls.get((finding.group, finding.seq), [])):
         return replace(finding, likely=under_join.likely, help=under_join.help)
     # A cycle's guess says why it is only likely. Any other is a guess at the cause.
@@ -102,15 +100,13 @@ def _with_cause_of_slowness(waits: Waits, finding: Finding) -> Finding:
     """The ranks are taken as they stood at the timeout, since they can move on afterwards."""
     for expiry in waits.trace.expiries:
         call = expiry.overdue[0]
-        is_its_own = call.group == STARTUP or (call.group, call.seq) == (finding.group, finding.seq)
-        if call.seq is None or not is_its_own:
+        if call.seq is None or (call.group, call.seq) != (finding.group, finding.seq):
             continue
         for slow in finding.culprits:
             if parting := search_slow(expiry.ranks, waits.trace.sources, call, slow):
                 seen = Witnesses(expiry.ranks, parting)
                 wording = Wording(waits.trace.sources, parting, seen)
                 advice = wording.help() if parting.raised else wording.slow_help(call)
-                advice = finding.help if finding.kind == "startup" else advice
                 return replace(finding, cause=_cause(waits, parting, seen, wording), help=advice)
     return _without_cause(waits, finding)
 
