@@ -233,6 +233,24 @@ CASES = {
                 if rank == 3:  # cause
                     dist.barrier()
         """, [3], None, ""),
+    "a skipped increment": ("""
+        done, flaws = 0, iter([True])
+        while True:
+            sync()
+            if rank == 1 and done == 2 and next(flaws, None):  # cause
+                continue
+            done += 1
+            if done > 5:
+                break
+        """, [1], None, "skipped `done += 1`"),
+    "a test of the rank inside another": ("""
+        for step in range(4):
+            sync()
+            if rank < 2:
+                sys.stdout.flush()
+                if rank == 1 and step == 2:  # cause
+                    break
+        """, [1], ("rank", "1"), ""),
     "a skipped send": ("""
         for step in range(4):
             if rank % 2 == 0:

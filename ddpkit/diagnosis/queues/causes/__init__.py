@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ddpkit.diagnosis.queues.causes.branches import branch_of
+from ddpkit.diagnosis.queues.causes.counters import behind_the_counter
 from ddpkit.diagnosis.queues.causes.search import Outcome, search_group, search_slow
 from ddpkit.diagnosis.queues.causes.skips import Parting
 from ddpkit.diagnosis.queues.causes.transfers import search_channel
@@ -42,6 +43,7 @@ def with_cause(waits: Waits, finding: Finding, provisional: bool) -> Finding:
         ran_out = outcome.stretch is not None and not outcome.stretch.start_is_known
         return _without_cause(waits, finding, ran_out)
 
+    parting = behind_the_counter(waits.trace.sources, waits.trace.ranks, parting)
     seen = Witnesses(waits.trace.ranks, parting)
     wording = Wording(waits.trace.sources, parting, seen)
     if not (provisional and waits.undecided(range(len(waits.ranks)))):
@@ -116,6 +118,10 @@ def _cause(waits: Waits, parting: Parting, seen: Witnesses, wording: Wording) ->
     site = Site(level.file, level.line, level.function)
     notes = [f"here: {label}" for label in seen.labels()] or ["here"]
     marks = [Mark(ranks=[], site=site, note=note) for note in notes]
+    if inner := parting.inner:
+        site = Site(inner.level.file, inner.level.line, inner.level.function)
+        maker = parting.skipper if parting.jump else parting.reacher
+        marks.append(Mark(ranks=[maker.rank], site=site, note="and then by this test"))
     if decision and parting.jump and parting.jump.line != level.line:
         site = Site(decision.level.file, parting.jump.line, decision.level.function)
         marks.append(Mark(ranks=seen.skippers, site=site, note="went this way"))

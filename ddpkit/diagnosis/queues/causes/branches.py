@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -121,6 +121,13 @@ class Branch:
 def branch_of(sources: Mapping[str, str], decision: Decision) -> Branch | None:
     level = decision.level
     return _branches(sources.get(level.file, "")).get((decision.kind, level.line, decision.column))
+
+
+def increments_of(source: str, variables: Collection[str]) -> list[int]:
+    """The lines that add to one of these variables."""
+    pattern = re.compile(rf"\s*(?:{'|'.join(map(re.escape, variables))})\s*[-+]=")
+    lines = enumerate(source.split("\n"), 1) if variables else ()
+    return [number for number, line in lines if pattern.match(line)]
 
 
 @lru_cache(maxsize=32)

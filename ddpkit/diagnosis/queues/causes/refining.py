@@ -21,7 +21,9 @@ def refined(sources: Mapping[str, str], parting: Parting) -> Parting | None:
         return _never_asked(sources, parting) or parting
     extra = _call_of_its_own(sources, parting)
     if not (own_part := branch.exchanges(branch.arm(decision))):
-        return extra if extra and extra.branch and extra.branch.tests_rank else parting
+        if extra and extra.branch and extra.branch.tests_rank:
+            return extra
+        return replace(parting, inner=extra.decision if extra else None)
     *callers, level = decision.location
     for line in own_part:
         omitted = (*callers, replace(level, line=line))
@@ -42,16 +44,17 @@ def _never_asked(sources: Mapping[str, str], parting: Parting) -> Parting | None
 
 
 def _call_of_its_own(sources: Mapping[str, str], parting: Parting) -> Parting | None:
-    """An `if` inside the reacher's arm or loop, with no else, that has the call in it."""
+    """The innermost `if` with no else that led the reacher on to the call, inside its arm."""
     assert parting.decision is not None
-    for inner in parting.reacher.decisions:
-        if not _is_within(inner, parting.decision):
-            continue
-        branch = branch_of(sources, inner)
-        if branch and branch.is_one_armed and is_in_taken_arm(inner, branch, parting.missed):
-            swapped = replace(parting, skipper=parting.reacher, reacher=parting.skipper)
-            return replace(swapped, how="extra", decision=inner, branch=branch)
-    return None
+    swapped = replace(parting, how="extra", skipper=parting.reacher, reacher=parting.skipper)
+    found = [
+        replace(swapped, decision=inner, branch=branch)
+        for inner in parting.reacher.decisions
+        if _is_within(inner, parting.decision) and (branch := branch_of(sources, inner))
+        if branch.is_one_armed and is_in_taken_arm(inner, branch, parting.missed)
+    ]
+    on_rank = [each for each in found if each.branch and each.branch.tests_rank]
+    return (on_rank or found)[-1] if found else None
 
 
 def _is_within(inner: Decision, outer: Decision) -> bool:

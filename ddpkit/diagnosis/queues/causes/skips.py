@@ -29,6 +29,7 @@ class Parting:
     decision: Decision | None = None  # the skipper's. An exception in flight has none
     branch: Branch | None = None
     jump: Jump | None = None
+    inner: Decision | None = None  # one under it, which only one side came to
     raised: Raised | None = None
     unused: tuple[str, ...] = ()
 
@@ -66,9 +67,8 @@ def why_missed(
             twin = reacher.twin(named, of=skipper)
             if twin is None:
                 # The peer's record may be cut short, but it cannot have gone the same way.
-                is_sure = (
-                    named is decision and is_unique(named) and not (jump and jump.how == "exit")
-                )
+                is_exit = jump is not None and jump.how == "exit"
+                is_sure = named is decision and is_unique(named) and not is_exit
                 if not (is_sure or named.kind in ("caught", "loop end")):
                     continue
             elif outcome(twin) == outcome(named):
@@ -81,6 +81,7 @@ def why_missed(
                 decision=named,
                 branch=its_branch,
                 jump=jump,
+                inner=None if named is decision else decision,
                 raised=named.raised,
             )
             if its_branch.shape != "expression":
@@ -93,7 +94,7 @@ def _outermost_first(
     sources: Mapping[str, str], route: Route, decision: Decision, branch: Branch, missed: Location
 ) -> Iterator[tuple[Decision, Branch]]:
     """The decisions whose arms hold this one and not the missed place, and then this one."""
-    for earlier in route.decisions:
+    for earlier in () if branch.tests_rank else route.decisions:  # or it is enough by itself
         if earlier is decision:
             break
         if len(earlier.location) == len(decision.location):
