@@ -71,6 +71,10 @@ class Cause:
     marks: list[Mark] = field(default_factory=list)  # its line, and others that had a part in it
     breakpoints: Mapping[int, Breakpoint] = field(default_factory=dict)  # just before it, by rank
 
+    @property
+    def site(self) -> Site:
+        return Site(self.file, self.line)
+
     def to_dict(self) -> dict[str, Any]:
         values = [asdict(value) for value in self.values]
         return {"file": self.file, "line": self.line, "summary": self.summary, "values": values}

@@ -60,6 +60,12 @@ def name_installed(file: str) -> str:
     return re.sub(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/", "", file)
 
 
+def listed(items: Iterable[str]) -> str:
+    """`a, b and c`."""
+    *first, last = items
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 

@@ -18,11 +18,13 @@ _SHOWN_AFTER = 1.0  # seconds in a state
 
 
 def banner(trace: Trace, report: Report, hidden: bool = False) -> Markup:
-    """One line, which unfolds into the whole report."""
+    """The headline and the cause, which unfold into the whole report."""
     sign, words = _headline(trace, report, hidden)
     if hidden or not (report.findings or report.warnings):
         return tag("div", f"{sign.glyph} {words}", look=f"banner {sign.look}")
-    summary = tag("summary", f"{sign.glyph} {words}")
+    cause = report.findings[0].cause if report.findings else None
+    because = cause and tag("div", f"{cause.site}: {cause.summary}.", look="cause")
+    summary = tag("summary", f"{sign.glyph} {words}", because or "")
     details = report_view.text(report).removeprefix(f"{words}\n")
     return tag("details", summary, tag("pre", details), look=f"banner {sign.look}")
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from ddpkit.diagnosis.report import Finding, Mark, Report
 from ddpkit.trace import Site
-from ddpkit.trace.words import name_file, name_ranks
+from ddpkit.trace.words import listed, name_file, name_ranks
 
 _WIDTH = 100
 _MOST_MARKS = 8
@@ -97,10 +97,11 @@ def _excerpt(file: str, source: list[str], marks: list[Mark]) -> list[str]:
     """The marked lines of one file, each with the line before it."""
     labels: dict[int, list[str]] = {}
     functions: dict[str, None] = {}
-    for mark in marks:
+    for mark in sorted(marks, key=lambda mark: mark.site.line if mark.site else 0):
         assert mark.site is not None
-        labels.setdefault(mark.site.line, []).append(_label(mark))
-        if mark.site.function not in ("", "<module>"):
+        if _label(mark) not in labels.setdefault(mark.site.line, []):
+            labels[mark.site.line].append(_label(mark))
+        if mark.site.function[:1] not in ("", "<"):
             functions[mark.site.function] = None
 
     def code(number: int) -> str:
@@ -112,7 +113,7 @@ def _excerpt(file: str, source: list[str], marks: list[Mark]) -> list[str]:
     column = max(len(line) for line, number in zip(shown, numbers, strict=True) if number in labels)
     gutter = len(str(numbers[-1]))
 
-    lines = [f"  {file}" + (f", in {' and '.join(functions)}" if functions else "")]
+    lines = [f"  {file}" + (f", in {listed(functions)}" if functions else "")]
     for index, (number, line) in enumerate(zip(numbers, shown, strict=True)):
         if index and number > numbers[index - 1] + 1:
             lines.append(f"  {'':{gutter}} :")

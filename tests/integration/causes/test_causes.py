@@ -259,6 +259,13 @@ CASES = {
             else:
                 dist.recv(x, rank - 1)
         """, [2], None, ""),
+    "a handler that hangs": ("""
+        try:
+            x.view(3 if rank == 1 else 8)  # cause
+        except RuntimeError:
+            ddpkit.sleep(900)
+        sync()
+        """, [1], None, "raised RuntimeError: shape '[3]' is invalid"),
     "slow work": ("""
         def validate():
             ddpkit.sleep(900)
@@ -413,3 +420,17 @@ def test_in_a_function_that_came_from_the_kernel(two):
     two.world.run(train)
     cause = two.world.diagnose().findings[0].cause
     assert (cause.file, cause.line) == (__file__, train.__code__.co_firstlineno + 4)
+
+
+def test_when_the_evidence_has_run_out_it_says_so_and_names_no_seq(two, monkeypatch):
+    monkeypatch.setattr("ddpkit.control.steps.StepWatcher.keep_evidence", lambda _: None)
+    finding = two.finding("""
+        for step in range(2200):
+            if (rank, step) == (1, 5):
+                continue
+            sync()
+        dist.barrier()
+    """)
+    assert finding.cause is None
+    assert "lies before the oldest call on record" in two.told()
+    assert "matched on all ranks" not in two.told()

@@ -90,16 +90,19 @@ def test_coverage_sees_the_same_lines_and_branches(two, spawn, tmp_path):
         "work([1.0, 2.5])\n"
     )
     source = f"""
-        import coverage, runpy
+        import coverage, json
         sys.path.insert(0, {str(tmp_path)!r})
         measure = coverage.Coverage(data_file=None, branch=True, include=[{str(module)!r}])
         with measure.collect():
             import measured
-        arcs = sorted(measure.get_data().arcs({str(module)!r}))
+        measure.json_report(outfile={str(tmp_path / "report.json")!r})
+        [covered] = json.load(open({str(tmp_path / "report.json")!r}))["files"].values()
     """
     with_probes, without = run(two, source), run(Runner(spawn(1, find_causes=False)), source)
     assert "__ddpkit_quiet__" in with_probes.eval("measured.work.__code__.co_names")
-    assert with_probes.eval("arcs, measured.__doc__") == without.eval("arcs, measured.__doc__")
+    assert with_probes.eval("covered, measured.__doc__") == without.eval(
+        "covered, measured.__doc__"
+    )
     assert not (tmp_path / "__pycache__").exists()
 
 

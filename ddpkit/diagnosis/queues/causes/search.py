@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
+from ddpkit.diagnosis.queues.causes.branches import branch_of
 from ddpkit.diagnosis.queues.causes.indirect import why_framework_parted, why_no_gradient
 from ddpkit.diagnosis.queues.causes.refining import refined
 from ddpkit.diagnosis.queues.causes.routes import Route, Window, since_call
-from ddpkit.diagnosis.queues.causes.skips import Parting, why_missed
+from ddpkit.diagnosis.queues.causes.skips import Parting, is_in_taken_arm, why_missed
 from ddpkit.diagnosis.queues.drift import Slip, Stretch, slip_at, stretch_before
 from ddpkit.diagnosis.queues.sides import split
 from ddpkit.diagnosis.queues.waits import Waits
@@ -71,8 +72,13 @@ def search_slow(
     if skipped and skipped.raised:
         return replace(skipped, call=call)
     working = late.paths[-1]
-    if working.raised and not awaited.raised:
-        return _raised_in(working, late, waiter, awaited.location)
+    for caught in (decision for decision in late.decisions if decision.raised):
+        branch = branch_of(sources, caught)
+        in_handler = branch and is_in_taken_arm(caught, branch, working.location)
+        if in_handler and not waiter.twin(caught, of=late):
+            return _raised_in(
+                replace(working, raised=caught.raised), late, waiter, awaited.location
+            )
     return why_missed(sources, waiter, late, working.location) if working.call is None else None
 
 

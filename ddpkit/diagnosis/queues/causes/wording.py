@@ -13,7 +13,7 @@ from ddpkit.diagnosis.queues.causes.witnesses import Witnesses
 from ddpkit.trace import Collective
 from ddpkit.trace.issuers import SYNC_BATCH_NORM, Issuer
 from ddpkit.trace.paths import Level, Location
-from ddpkit.trace.words import count, name_file, name_ranks
+from ddpkit.trace.words import count, listed, name_file, name_ranks
 
 _MOST_NAMES = 4
 _LONGEST = 50
@@ -245,7 +245,7 @@ class Wording:
         names = self._parting.unused
         if len(names) > _MOST_NAMES:
             return f"{', '.join(names[:_MOST_NAMES])} and {len(names) - _MOST_NAMES} more"
-        return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        return listed(names)
 
 
 def _when(location: Location) -> str:
