@@ -142,5 +142,5 @@ def test_ctrl_c_says_where_the_ranks_stand_and_ends_them(script):
             job.kill()
 
     assert job.returncode == 130
-    assert f"rank 1: running at {Path(name).resolve()}, line 4" in out
+    assert f"rank 1: running at {name}, line 4" in out
     assert all(is_gone(int(path.stem)) for path in Path().glob("*.pid"))

@@ -291,9 +291,8 @@ def test_the_stack_of_the_failed_collective_gives_the_users_line():
     stack = call_stack(3).replace("/user/", "/my work/")
     finding = only_finding(timeout(3, numel=(1, 1)) + stack)
     assert "in barrier" in finding.headline
-    assert finding.to_dict()["sites"] == [
-        {"ranks": [3], "file": "/home/my work/train.py", "line": 4123, "op": "barrier"}
-    ]
+    site = {"ranks": [3], "file": "/home/my work/train.py", "line": 4123, "op": "barrier"}
+    assert finding.to_dict()["sites"] == [site | {"callers": [], "library": None}]
 
 
 @pytest.mark.parametrize(

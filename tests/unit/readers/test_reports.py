@@ -42,16 +42,18 @@ def test_a_lone_reporter_does_not_make_the_silent_ranks_guilty():
 
 
 @pytest.mark.parametrize(
-    ("rank", "file", "line"),
-    [(1, "/home/user/workspace/utils/utils_fit.py", 54), (2, "train.py", 608)],
+    ("rank", "file", "line", "callers"),
+    [
+        (1, "/home/user/workspace/utils/utils_fit.py", 54, [{"file": "train.py", "line": 610}]),
+        (2, "train.py", 608, []),
+    ],
 )
-def test_syncbn_is_recognised_and_no_one_is_blamed(rank, file, line):
+def test_syncbn_is_recognised_and_no_one_is_blamed(rank, file, line, callers):
     finding = only_finding(recorded(f"syncbn-rank{rank}"))
     assert "SyncBatchNorm backward" in finding.headline
     assert (finding.culprits, finding.waiting, finding.certainty) == ([], [rank], "unknown")
-    assert finding.to_dict()["sites"] == [
-        {"ranks": [rank], "file": file, "line": line, "op": "all_reduce"}
-    ]
+    site = {"ranks": [rank], "file": file, "line": line, "op": "all_reduce"}
+    assert finding.to_dict()["sites"] == [site | {"callers": callers, "library": None}]
 
 
 @pytest.mark.parametrize("name", REPORTS)
