@@ -1,6 +1,7 @@
 """`spawn`, and the world that it returns."""
 
 import pickle
+import threading
 import weakref
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -175,10 +176,14 @@ class World(Steering, Inspector):
     def cancel(self) -> None:
         """Unwind the running code on every rank. The processes, variables and groups stay."""
         self._state.cancel()
+        if threading.current_thread() is threading.main_thread():  # a button has no cell
+            Foreground(self._state).show_leftovers()
 
     def restart(self) -> None:
         """Replace the ranks with fresh processes. Their variables and faults are lost."""
-        self._state.close()
+        if self._closed:
+            self._current.require_open()
+        self._current.close()  # an interrupted restart has closed it already
         self._finalizer.detach()
         self._moves = []
         self._start()
@@ -231,7 +236,9 @@ class World(Steering, Inspector):
     ) -> Trace:
         state = self._state
         chosen = arguments.some_ranks(ranks, self.world_size)
-        state.start_cell(chosen, as_cell(code, paused, state.source_files(), magic))
+        cell = as_cell(code, paused, state.source_files(), magic)
+        Foreground(state).show_leftovers(framed=True)
+        state.start_cell(chosen, cell)
         self._begin_schedule(chosen, paused)
         if not wait:
             return state.trace()

@@ -196,7 +196,7 @@ class Monitor:
         return [
             call
             for handle in self._ranks
-            if handle.busy
+            if handle.busy and not handle.stopped  # a stopped rank's watchdog is stopped too
             for call in handle.history.queue()
             if handle.history.issued_at(call.id) > self._excused_until
             and (call.blocking or call.op != "new_group")

@@ -43,6 +43,10 @@ class Output:
         self._values: dict[int, str] = {}
         self._failures: dict[int, Failure] = {}
 
+    @property
+    def has_unshown(self) -> bool:
+        return bool(self._unshown or self._failures)
+
     def feed(self, rank: int, stream: str, data: bytes) -> None:
         *lines, rest = (self._partial.pop((rank, stream), b"") + data).split(b"\n")
         if rest:

@@ -223,6 +223,11 @@ class WorldState:
             self._fold_output(everything)
             return self._output.take()
 
+    def has_unshown_output(self) -> bool:
+        with self._locked():
+            self._fold_output(everything=True)
+            return self._output.has_unshown
+
     def take_failures(self) -> dict[int, Failure]:
         with self._locked():
             return self._output.take_failures()
@@ -238,6 +243,7 @@ class WorldState:
 
     def close(self) -> None:
         self.hang_up()
+        fork_server.resume()
         for thread in self._threads:
             thread.join()
         with self._lock:

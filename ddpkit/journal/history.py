@@ -86,15 +86,19 @@ class History:
         seen = self.header.last_id
         first_new = max(seen, header.last_id - ring.SLOTS) + 1
         entries: dict[int, Entry] = {}
+        lost = first_new - seen - 1
         for call_id in chain(self._unfinished, range(first_new, header.last_id + 1)):
             if (slot := self._reader.slot(call_id)) is None:
                 return
-            if seen < slot.id <= header.last_id or slot.id in self._unfinished:
-                if (note := self._notes.get(slot.note) or self._read_note(slot.note)) is None:
-                    return
-                entries[slot.id] = Entry(slot, note)
+            if known := self._unfinished.get(slot.id):
+                entries[slot.id] = Entry(slot, known.note)
+            elif seen < slot.id <= header.last_id:
+                if note := self._notes.get(slot.note) or self._read_note(slot.note):
+                    entries[slot.id] = Entry(slot, note)
+                else:
+                    lost += 1  # it finished so long ago that its note has been overwritten
 
-        self._finished_count += first_new - seen - 1 + len(self._unfinished.keys() - entries.keys())
+        self._finished_count += lost + len(self._unfinished.keys() - entries.keys())
         self._unfinished = {}
         for call_id in sorted(entries):
             entry = entries[call_id]

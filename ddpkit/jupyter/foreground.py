@@ -53,6 +53,17 @@ class Foreground:
         self._console.show(final=True)
         return self._console.take_tracebacks()
 
+    def show_leftovers(self, framed: bool = False) -> None:
+        """Show what a cell printed or raised while no one was waiting for it."""
+        if not self._state.has_unshown_output():
+            return
+        if framed:
+            print("An earlier cell left this output:", flush=True)
+        if tracebacks := self.finish_output():
+            print(tracebacks, file=sys.stderr, flush=True)
+        if framed:
+            print("That is the end of the earlier cell's output.", flush=True)
+
     def conclude(self, raise_errors: bool = False) -> Trace:
         """Show the last output, the errors, and any verdict that the user has not seen."""
         tracebacks = self.finish_output()

@@ -96,7 +96,8 @@ class Recorder:
         call = stream = None
         if not self._stopped and not keyset.has(internals.META_KEY):
             with self._harmlessly(), self._lock:
-                self._backend = self._backend or str(dist.get_backend())
+                if not self._backend and dist.is_initialized():
+                    self._backend = str(dist.get_backend())
                 stream = completion.stream_of(op, args) if keyset.has(internals.CUDA_KEY) else None
                 call = self._reader.read(op, args, self._reader.origins.current(), stream)
         if call is None or (stream is not None and self._batches.join(call, stream)):

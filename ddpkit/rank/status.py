@@ -43,6 +43,19 @@ class Status:
             self._detail = (time.monotonic(), awaited, may_wake, note)
             self.journal.write_status(self._commands, activity, *self._detail)
 
+    @property
+    def since(self) -> float:
+        """When its present activity began."""
+        return self._detail[0]
+
+    def rule_out_waking(self, since: float) -> None:
+        """Say that only another rank can end the wait that began then, if it still lasts."""
+        with self.lock:
+            began, awaited, _, note = self._detail
+            if began == since:
+                self._detail = (began, awaited, False, note)
+                self.journal.write_status(self._commands, self.activity, *self._detail)
+
     def count_command(self) -> None:
         """Acknowledge a command. Until then, the world does not trust the status from before it."""
         with self.lock:

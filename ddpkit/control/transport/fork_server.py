@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -70,6 +71,12 @@ def fork(world: Fork, shared: Sequence[int], each_rank: Sequence[Sequence[int]])
         framing.send(channel, world, shared)
         for descriptors in each_rank:
             framing.send(channel, None, descriptors)
+
+
+def resume() -> None:
+    """Let the server go on if it was stopped, since no world can end without it."""
+    if _server and _server.owner == os.getpid():
+        _server.process.send_signal(signal.SIGCONT)
 
 
 def final_output() -> str:

@@ -43,8 +43,10 @@ class Groups:
         self._default_groups = 0
         internals.wrap_group_factory(self._create)
 
-    def of(self, process_group: Any) -> Group:
-        if (group := self._known.get(process_group)) is None:
+    def of(self, process_group: Any) -> Group | None:
+        """None for a group that was built by hand, because nothing says which ranks it holds."""
+        group = self._known.get(process_group)
+        if group is None and internals.is_registered(process_group):
             self._known = {pg: g for pg, g in self._known.items() if internals.is_registered(pg)}
             members = tuple(dist.get_process_group_ranks(process_group))
             group = self._known[process_group] = Group(

@@ -18,6 +18,7 @@ from ddpkit.trace import Collective
 
 # A call's own deadline is waited out if it is this near. One further off is as good as a hang.
 NEAR_DEADLINE = 30.0
+_MOST_GROUPS = 1024  # whose latest call keeps its slot
 
 
 @dataclass(eq=False)
@@ -79,6 +80,8 @@ class Call:
     work: dist.Work | None = None
     error: Exception | None = None
     futures: list[torch.futures.Future[Any]] = field(default_factory=list)
+    has_future: bool = False
+    abandoned: bool = False  # no one can ask for its result any more
 
     @property
     def done(self) -> bool:
@@ -126,8 +129,8 @@ class Ledger:
     def issue(self, call: Call, started: bool) -> None:
         description = call.description
         if description.note < self._journal.oldest_safe_note:
-            note = (description.fields, description.group.members)
-            description.note = self._journal.write_note(note)
+            self._write_note(description)
+            self._renew_notes()
         call.note = description.note
         if call.path:
             call.path_offset, call.path = self._journal.write_path(call.path), b""
@@ -135,6 +138,8 @@ class Ledger:
         if not description.point_to_point:
             group = description.group.name
             call.seq = self.last_seq[group] = self.last_seq[group] + 1
+            if self._latest.pop(group, None) is None and len(self._latest) == _MOST_GROUPS:
+                del self._latest[next(iter(self._latest))]
             self._latest[group] = call.id
         elif call.peer >= 0:
             self._take_turn(call)
@@ -185,6 +190,18 @@ class Ledger:
             call.blocked_at,
             call.finished_at,
         )
+
+    def _write_note(self, description: Description) -> None:
+        description.note = self._journal.write_note((description.fields, description.group.members))
+
+    def _renew_notes(self) -> None:
+        """Write the notes of long-pending calls again, before newer ones overwrite them."""
+        for call in self.unfinished.values():
+            if call.note < self._journal.oldest_safe_note:
+                if call.description.note < self._journal.oldest_safe_note:
+                    self._write_note(call.description)
+                call.note = call.description.note
+                self.write(call)
 
     def _close(self, call: Call, state: int) -> None:
         call.state, call.finished_at, call.launch = state, time.monotonic(), None

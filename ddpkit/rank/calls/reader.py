@@ -48,8 +48,10 @@ class CallReader:
 
     def read(
         self, op: Operator, args: tuple[Any, ...], origin: Origin, stream: torch.cuda.Stream | None
-    ) -> Call:
-        group = self._groups.of(dist.ProcessGroup.unbox(args[op.group_at]))
+    ) -> Call | None:
+        """None for a call that cannot be paired with those of other ranks."""
+        if (group := self._groups.of(dist.ProcessGroup.unbox(args[op.group_at]))) is None:
+            return None
         blocking = origin.waits_at_once or op.is_synchronous(args)
         issuer, iteration, visit = origin.issuer.value, 0, 0
         if origin.issuer is Issuer.GRADIENT_BUCKET:

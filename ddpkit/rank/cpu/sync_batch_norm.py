@@ -3,19 +3,37 @@
 torch refuses it in two checks, and has five of its kernels for GPUs only. Here they are.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ddpkit.errors import UsageError
 from ddpkit.rank import internals
 
 _library = torch.library.Library("aten", "IMPL")
 
 
 def enable_on_cpu() -> None:
-    for kernel in _KERNELS:
-        if not internals.has_cpu_kernel(f"aten::{kernel.__name__}"):
-            _library.impl(kernel.__name__, kernel, "CPU")
-    internals.let_sync_batch_norm_take_cpu()
+    """If this torch has changed too much for that, only a program that uses the layer fails."""
+    try:
+        for kernel in _KERNELS:
+            if not internals.has_cpu_kernel(f"aten::{kernel.__name__}"):
+                _library.impl(kernel.__name__, kernel, "CPU")
+        internals.let_sync_batch_norm_take_cpu()
+    except Exception as error:
+        internals.wrap(torch.nn.SyncBatchNorm, "forward", partial(_refuse, error))
+
+
+def _refuse(error: Exception, forward: Callable[..., Tensor], layer: Any, *args: Any) -> Tensor:
+    if not layer.training:  # then it is a plain BatchNorm
+        return forward(layer, *args)
+    raise UsageError(
+        f"ddpkit cannot run the SyncBatchNorm of torch {torch.__version__} on the CPU ({error!r}). "
+        "Use GPUs or an older torch."
+    )
 
 
 def batch_norm_stats(batch: Tensor, eps: float) -> tuple[Tensor, Tensor]:

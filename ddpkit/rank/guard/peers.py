@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ddpkit.rank import bugs
 from ddpkit.rank.status import Status
 
-VOTE, OFFER, ACCEPT, INTENT = range(4)
+VOTE, OFFER, ACCEPT, INTENT, GAVE_UP = range(5)
 
 
 class PeerMessage(NamedTuple):

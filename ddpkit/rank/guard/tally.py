@@ -20,6 +20,7 @@ class Tally:
     digest: int | None = None
     agreed: bool = True
     balance: int = 0
+    gave_up: int | None = None  # a member whose own deadline for the call has passed
 
     def add(self, message: PeerMessage) -> None:
         self.voters.add(message.sender)

@@ -7,10 +7,11 @@ back end never sees a call that cannot finish, so a held call can be taken back.
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 
 from ddpkit.journal.ring import HELD
 from ddpkit.rank.calls.ledger import Call, Ledger
-from ddpkit.rank.guard.peers import ACCEPT, OFFER, VOTE, PeerChannel, PeerMessage
+from ddpkit.rank.guard.peers import ACCEPT, GAVE_UP, OFFER, VOTE, PeerChannel, PeerMessage
 from ddpkit.rank.guard.tally import Tally, group_key, message_about
 
 
@@ -28,6 +29,7 @@ class Guard:
         self._recvs: list[Call] = []
         self._offers: list[PeerMessage] = []
         peers.handlers |= {VOTE: self._count, OFFER: self._consider, ACCEPT: self._send}
+        peers.handlers[GAVE_UP] = self._note_gave_up
 
     def hold(self, call: Call) -> None:
         record, group = call.description.record, call.description.group
@@ -44,6 +46,11 @@ class Guard:
             self._count(vote)
         if not call.blocking:  # its caller may not wait for it until much later
             self._peers.poll(lambda: call.state != HELD, span=0)
+
+    def give_up(self, call: Call) -> None:
+        """Have a monitored_barrier fail on the members that come to it after its deadline."""
+        if call.state == HELD:
+            self._peers.post(message_about(GAVE_UP, call, call.seq), call.description.group.members)
 
     def thaw(self) -> None:
         self.frozen = False
@@ -69,8 +76,14 @@ class Guard:
         while held and self._tallies[vote.group, held[0].seq].is_unanimous(
             held[0].description.group
         ):
-            del self._tallies[vote.group, held[0].seq]
-            self._launch(held.popleft())
+            call = held.popleft()
+            if (member := self._tallies.pop((vote.group, call.seq)).gave_up) is not None:
+                call.launch = partial(_come_too_late, member)
+            self._launch(call)
+
+    def _note_gave_up(self, message: PeerMessage) -> None:
+        if tally := self._tallies.get((message.group, message.number)):
+            tally.gave_up = message.sender
 
     def _consider(self, offer: PeerMessage) -> None:
         self._offers.append(offer)
@@ -98,6 +111,10 @@ class Guard:
         send = next(call for call in self._sends if _is_for(acceptance, call))
         self._sends.remove(send)
         self._launch(send)
+
+
+def _come_too_late(member: int, _: int) -> None:
+    raise RuntimeError(f"monitoredBarrier failed: its timeout had passed on rank {member}")
 
 
 def _is_for(message: PeerMessage, call: Call) -> bool:

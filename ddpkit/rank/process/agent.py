@@ -33,7 +33,8 @@ from ddpkit.trace import Span
 from ddpkit.wire import framing
 from ddpkit.wire import messages as m
 
-_INTERRUPT = signal.SIGUSR2
+# Schedulers warn of pre-emption with SIGUSR1 and SIGUSR2, so programs have handlers for those.
+_INTERRUPT = signal.SIGRTMIN + 8 if sys.platform == "linux" else signal.SIGUSR2
 # A rank that is asked to pause gets this long to reach a collective, the natural place for it.
 _PAUSE_GRACE = 0.25
 # Time for `finally` blocks to run, before a cell that swallowed the cancel gets another.

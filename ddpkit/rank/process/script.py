@@ -6,10 +6,12 @@ import gc
 import importlib.machinery
 import importlib.util
 import io
+import logging
 import multiprocessing.util
 import os
 import sys
 import threading
+import weakref
 from functools import partial
 from typing import Any
 
@@ -21,7 +23,7 @@ from ddpkit.wire.messages import Script
 
 def run_script(script: Script, namespace: dict[str, Any], compiler: Loader) -> Site:
     """Run it in `namespace`, which is that of `__main__`. Gives its last line."""
-    atexit._clear()  # the fork server's handlers are not the script's
+    _keep_only_standard_exit_handlers()
     if frames.is_library(script.file):
         frames.count_as_user_code(script.package_folder or script.file)
     folder = os.getcwd() if script.module else os.path.dirname(os.path.realpath(script.file))
@@ -52,6 +54,16 @@ def run_script(script: Script, namespace: dict[str, Any], compiler: Loader) -> S
     return Site(script.file, max(line or 1 for *_, line in code.co_lines()), "<module>")
 
 
+def _keep_only_standard_exit_handlers() -> None:
+    """The fork server's handlers are not the script's, but two of them act for it."""
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    finalize: Any = weakref.finalize
+    for inherited in list(finalize._registry):
+        inherited.atexit = False
+    finalize._registered_with_atexit = False  # so that the script's first finalizer registers it
+
+
 def _finish() -> None:
     """What Python does at exit. The process stays, so that its variables can be read."""
     frames.enter_user_code(_join_threads)
@@ -69,6 +81,7 @@ def _join_threads() -> None:
 
 def _flush_files() -> None:
     """Ranks are killed in the end, which would lose what the script wrote and never closed."""
+    frames.enter_user_code(logging.shutdown)
     for value in gc.get_objects():
         if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):

@@ -100,7 +100,8 @@ class Tap:
         on_device = not launcher.guarded and keyset.has(internals.CUDA_KEY)
         stream = completion.stream_of(op, args) if on_device else None
         origin = self._reader.origins.current()
-        call = self._reader.read(op, args, origin, stream)
+        if (call := self._reader.read(op, args, origin, stream)) is None:
+            return op.redispatch(keyset, *args)
         if not self._stepper.admit(call, mid_batch=on_device and self._batches.has_members):
             call.state = FINISHED
             return op.result(args, DeferredWork(launcher, call).boxed())
@@ -180,11 +181,12 @@ class Tap:
             origin = self._reader.origins.current()
             description = self._reader.describe(everyone, origin, fields)
             call = Call(description, lambda _: None, blocking=False)
-            if self._stepper.admit(call):
-                self._attach_path(call, origin)
-                self._launcher.submit(call, guarded=True)
-                if self._rank in members:
-                    self._launcher.wait(call)
+            if not self._stepper.admit(call):
+                return dist.GroupMember.NON_GROUP_MEMBER  # skipped, so torch must not count it
+            self._attach_path(call, origin)
+            self._launcher.submit(call, guarded=True)
+            if self._rank in members:
+                self._launcher.wait(call)
         return original(*bound.args, **bound.kwargs)
 
 

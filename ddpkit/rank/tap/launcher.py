@@ -1,5 +1,6 @@
 """A call's way from being issued, through the back end, to being waited for."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -7,13 +8,14 @@ from typing import Any
 
 import torch
 
-from ddpkit.journal.ring import ANY_CALL, HELD, RUNNING, STARTED, WAITING
+from ddpkit.journal.ring import ANY_CALL, HELD, RUNNING, STARTED
 from ddpkit.rank import bugs, internals
 from ddpkit.rank.calls.ledger import NEAR_DEADLINE, Call, Ledger
 from ddpkit.rank.calls.origin import acts_for_main
 from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.guard.votes import Guard
 from ddpkit.rank.status import Cancelled, Status
+from ddpkit.rank.tap.threads import OtherThreads
 from ddpkit.trace.words import name_ranks
 
 
@@ -27,8 +29,7 @@ class CallLauncher:
         self._peers = peers
         self.guard = Guard(peers, self.ledger, self._release)
         self.failed_wait: tuple[BaseException, int] | None = None  # the latest, and its call's id
-        self._side_threads: set[threading.Thread] = set()
-        self._threads_seen: tuple[list[threading.Thread], bool] = ([], False)  # for these threads
+        self._other_threads = OtherThreads(status)
         internals.wrap_future_wait(self._wait_for_future)
 
     def issue(self, call: Call, started: bool) -> None:
@@ -38,8 +39,7 @@ class CallLauncher:
         if self.guard.frozen or self.status.cancelling:
             self.status.block(lambda: not self.guard.frozen)
         if not acts_for_main():
-            self._side_threads.add(threading.current_thread())
-            self._threads_seen = ([], False)
+            self._other_threads.note_caller()
         self.ledger.issue(call, started)
 
     def submit(self, call: Call, guarded: bool = False) -> None:
@@ -63,6 +63,7 @@ class CallLauncher:
     def future(self, call: Call) -> torch.futures.Future[Any]:
         pending: torch.futures.Future[Any] = torch.futures.Future()
         with self.status.lock:
+            call.has_future = True
             if call.work is not None:
                 return call.work.get_future()
             if call.done:
@@ -93,20 +94,11 @@ class CallLauncher:
         if not acts_for_main():
             wait(*args)
             return
-        self.status.publish(WAITING, awaited=awaited, may_wake=deadline or self._has_user_threads())
+        self._other_threads.publish_wait(awaited, deadline)
         try:
             wait(*args)
         finally:
             self.status.publish(RUNNING)
-
-    def _has_user_threads(self) -> bool:
-        """Another of the user's threads could yet issue the call that frees this rank."""
-        threads, (known, answer) = threading.enumerate(), self._threads_seen
-        if threads != known:
-            with self.status.lock:
-                answer = any(not t.daemon or t in self._side_threads for t in threads[1:])
-                self._threads_seen = (threads, answer)
-        return answer
 
     def _await(self, call: Call, timeout: float | None) -> None:
         if call.state == HELD:
@@ -132,6 +124,9 @@ class CallLauncher:
                     self._in_background(self._watch, call)
                 raise
         if not ready:
+            if call.description.record.op == "monitored_barrier":
+                with self.status.lock:
+                    self.guard.give_up(call)
             error = RuntimeError(self._overdue(call, timeout or 0))
             self.failed_wait = (error, call.id)
             raise error
@@ -188,7 +183,9 @@ class CallLauncher:
         assert call.work is not None
         wait = call.work.wait if future is None else future.value
         try:
-            wait()
+            # Gloo copies some results in `wait`, and this thread's modes are not the caller's.
+            with contextlib.nullcontext() if call.blocking else torch.inference_mode():
+                wait()
         except Exception as error:
             self.finish(call, error)
         else:
@@ -199,14 +196,17 @@ class CallLauncher:
             self.finish(call)
         if call.futures:
             _resolve_futures(call)
+        if call.abandoned:
+            call.work = None
 
     def _wait_for_future(self, wait: Callable[[Any], Any], future: Any) -> Any:
-        """Wait for a future as for any unfinished call, since it does not say which it is."""
+        """Wait for a future as for any call that has one, since it does not say whose it is."""
 
         def is_over() -> bool:
-            return future.done() or not self.ledger.unfinished
+            calls = tuple(self.ledger.unfinished.values())
+            return future.done() or not any(call.has_future for call in calls)
 
-        if not future.done() and self.ledger.unfinished and self.status.in_rank_process:
+        if not is_over() and self.status.in_rank_process:
             future.add_done_callback(self._notify)
             with self.status.lock:
                 self._as_waiting(ANY_CALL, False, self.status.block, is_over)

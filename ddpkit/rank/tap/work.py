@@ -1,6 +1,7 @@
 """The Work that an asynchronous call returns, whether or not the back end has it yet."""
 
-from collections import OrderedDict, deque
+import threading
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -12,41 +13,41 @@ from ddpkit.rank import internals
 from ddpkit.rank.calls.ledger import Call
 from ddpkit.rank.tap.launcher import CallLauncher
 
-_MOST_KEPT = 4096
+_MOST_SHELLS = 8192
 
 
 class DeferredWork(dist.Work):
     """A Work for a call that the back end may not have been given yet.
 
-    C++ holds only the base of this object: if Python collects the rest, `wait` never returns. So it
-    is kept whole until someone has waited for it or taken its future, and after that as an empty
-    shell, which holds no tensor, in case C++ waits for it twice.
+    C++ holds only the base of this object: if Python collects the rest, `wait` never returns. C++
+    takes a future at once or not at all, so the object is kept whole until its thread's next call.
+    Once Python has dropped it too, it stays as a shell that can be waited for and holds no tensor.
     """
 
-    _unclaimed: ClassVar[OrderedDict[int, "DeferredWork"]] = OrderedDict()
-    _shells: ClassVar[deque["DeferredWork"]] = deque(maxlen=_MOST_KEPT)
+    _latest: ClassVar[threading.local] = threading.local()
+    _shells: ClassVar[deque["DeferredWork"]] = deque(maxlen=_MOST_SHELLS)
 
     def __init__(self, launcher: CallLauncher, call: Call) -> None:
         super().__init__()
         self._launcher = launcher
         self._call: Call | None = call
-        self._unclaimed[id(self)] = self
-        if len(self._unclaimed) > _MOST_KEPT:
-            self._unclaimed.popitem(last=False)
+        self._latest.work = self
 
     def __del__(self) -> None:
-        if self._call is not None and self._call.done:
-            self._call = None
+        if (call := self._call) is not None:
+            call.abandoned = True  # first, so that either this or its watcher lets the tensors go
+            if call.done and not call.error:
+                self._call = None
         self._shells.append(self)  # Python runs __del__ only once
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        self._unclaimed.pop(id(self), None)
+        self._claim()
         if self._call is not None:
             self._launcher.wait(self._call, timeout.total_seconds() or None)
         return True
 
     def get_future(self) -> torch.futures.Future[Any]:
-        self._unclaimed.pop(id(self), None)
+        self._claim()
         return self._launcher.future(self._live)
 
     def is_completed(self) -> bool:
@@ -68,7 +69,13 @@ class DeferredWork(dist.Work):
     def real(self) -> dist.Work | None:
         """The back end's own Work, once it has finished."""
         self.wait()
-        return self._live.work
+        if (work := self._live.work) is not None and not work.is_completed():
+            work.wait()  # gloo resolves a future a moment before it marks the Work as completed
+        return work
+
+    def _claim(self) -> None:
+        if getattr(self._latest, "work", None) is self:
+            self._latest.work = None
 
     @property
     def _live(self) -> Call:

@@ -1,0 +1,161 @@
+"""Whether another thread of the rank could make the call that its main thread is waiting for.
+
+A thread is ruled out only if nothing within its reach leads to torch: not the variables of its
+frames, not the globals that its code names, and not what those hold in turn.
+"""
+
+import dis
+import gc
+import logging
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+
+import torch
+
+from ddpkit.journal.ring import WAITING
+from ddpkit.rank import bugs, frames
+from ddpkit.rank.status import Status
+
+# Modules whose threads run beside most jobs, and never make a collective.
+_BYSTANDERS = (
+    "ddpkit",
+    "logging",
+    "multiprocessing.queues",
+    "tensorboard",
+    "torch._inductor",
+    "torch.utils.data",
+    "tqdm",
+    "wandb",
+)
+_DATA = (str, bytes, int, float, torch.Tensor, logging.Logger, logging.Handler, threading.Thread)
+_MOST_OBJECTS = 5000  # a thread that can reach more is not ruled out
+_INTERVAL = 0.1
+
+
+class OtherThreads:
+    """Keeps a wait's `may_wake` true only for as long as some thread could end the wait.
+
+    Looking into threads takes too long for every collective. So a wait beside any thread starts
+    as one that may end, and is looked into if it lasts.
+    """
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self._callers: set[threading.Thread] = set()
+        self._seen: tuple[list[threading.Thread], bool] = ([], False)
+        self._doubted: float | None = None  # when the wait that is to be looked into began
+        self._watching = False
+
+    def note_caller(self) -> None:
+        """This thread has made a collective, so it may make another."""
+        self._callers.add(threading.current_thread())
+
+    def publish_wait(self, awaited: int, deadline: bool) -> None:
+        in_doubt = not deadline and self._exist()
+        with self._status.lock:
+            self._status.publish(WAITING, awaited=awaited, may_wake=deadline or in_doubt)
+            self._doubted = self._status.since if in_doubt else None
+        if in_doubt and not self._watching:
+            self._watching = True
+            bugs.start_thread(self._status, "threads", self._watch)
+
+    def _exist(self) -> bool:
+        threads, (known, answer) = threading.enumerate(), self._seen
+        if threads != known:
+            answer = any(not thread.name.startswith("ddpkit-") for thread in threads[1:])
+            self._seen = (threads, answer)
+        return answer or any(thread.is_alive() for thread in tuple(self._callers))
+
+    def _watch(self) -> None:
+        status = self._status
+        while True:
+            began = self._doubted
+            time.sleep(_INTERVAL)
+            if began == status.since and not self._can_any_call():
+                status.rule_out_waking(since=began)
+                self._doubted = None if self._doubted == began else self._doubted
+
+    def _can_any_call(self) -> bool:
+        threads, stacks = threading.enumerate(), sys._current_frames()
+        with self._status.lock:
+            self._callers.intersection_update(threads)
+        can_call = any(
+            thread in self._callers or can_make_a_call(thread, stacks.get(thread.ident or 0))
+            for thread in threads[1:]
+        )
+        return can_call or not set(threading.enumerate()) <= set(threads)  # one may hand on its job
+
+
+def can_make_a_call(thread: threading.Thread, frame: FrameType | None) -> bool:
+    stack = []
+    while frame:
+        stack.append(frame)
+        frame = frame.f_back
+    entry = next((each for each in reversed(stack) if each.f_globals is not vars(threading)), None)
+    if entry and _is_bystander(entry.f_globals.get("__name__")):
+        return False
+    if not thread.daemon:  # Python waits for it at exit, so it has work to do
+        return True
+    reach: list[object] = [*vars(thread).values()]
+    for each in stack:
+        reach += each.f_locals.values()
+        reach += _used_by(each.f_code, each.f_globals)
+    return _leads_to_torch(reach)
+
+
+def _leads_to_torch(reach: list[object]) -> bool:
+    seen: dict[int, object] = {}  # the values too, so that no id is used again
+    while reach:
+        if id(value := reach.pop()) not in seen:
+            seen[id(value)] = value
+            if value is torch or len(seen) + len(reach) > _MOST_OBJECTS:
+                return True
+            reach += _held_by(value)
+    return False
+
+
+def _held_by(value: object) -> Iterable[object]:
+    """What a value gives access to. `torch` stands for all that cannot be ruled out."""
+    kind = type(value)
+    if issubclass(kind, _DATA):
+        return []
+    if issubclass(kind, ModuleType):
+        return [] if _is_harmless(vars(value).get("__name__")) else [torch]
+    if type(value) is FunctionType:
+        closure = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+        return [*closure, *_used_by(value.__code__, value.__globals__)]
+    if issubclass(kind, type):
+        module = getattr(value, "__module__", None)
+        if _is_harmless(module):
+            return []
+        if str(module).partition(".")[0] == "torch":
+            return [torch]
+    if type(value) is queue.SimpleQueue:
+        return [] if value.empty() else [torch]
+    return [kind, *gc.get_referents(value)]
+
+
+def _used_by(code: CodeType, names: dict[str, object]) -> Iterator[object]:
+    """The globals and modules that this code names, unless it is the standard library's."""
+    if frames.is_library(code.co_filename) and _is_harmless(names.get("__name__")):
+        return
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield names.get(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME" and not _is_harmless(instruction.argval):
+            yield torch
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _used_by(inner, names)
+
+
+def _is_harmless(module: object) -> bool:
+    return str(module).partition(".")[0] in sys.stdlib_module_names or _is_bystander(module)
+
+
+def _is_bystander(module: object) -> bool:
+    return any(f"{module}.".startswith(f"{name}.") for name in _BYSTANDERS)
