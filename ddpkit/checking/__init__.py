@@ -136,14 +136,19 @@ class _Check:
 
     def _try(self, trial: Trial, least_seconds: float) -> _Outcome:
         self._runs += 1
-        settings = replace(self._settings, fast_forward=trial.fast_forward)
+        fresh = trial.kind == "fresh"
+        settings = replace(
+            self._settings, fast_forward=trial.fast_forward, fresh_interpreters=fresh
+        )
         cell = replace(self._cell, count_lines=trial.kind == "undisturbed")
+        asked = time.monotonic()
         with Unattended(settings, cell, trial.delays, kernel.plain_cells) as run:
             start = time.monotonic()
+            self._deadline += (start - asked) * fresh  # importing torch would use up a small budget
             ended = run.finish(max(self._deadline, start + least_seconds))
             trace = run.state.trace()
             line_counts = run.state.line_counts()
-            report = run.state.report(trace)
+            report = run.report(trace)
         return _Outcome(trace, report, line_counts, ended, time.monotonic() - start)
 
     def _failure(self, trial: Trial, outcome: _Outcome) -> CheckResult:
@@ -156,7 +161,7 @@ class _Check:
             passed=False,
             verdict=result.tell_failure(trial, self._runs, stopped_after),
             runs=self._runs,
-            schedule=trial.schedule(),
+            schedule=None if trial.kind == "fresh" else trial.schedule(),
             replay=result.tell_replay(trial, self._settings, self._cell.script),
         )
 

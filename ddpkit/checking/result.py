@@ -19,6 +19,7 @@ from ddpkit.wire.messages import Script
 
 _KINDS = {
     "undisturbed": "undisturbed",
+    "fresh": "with a different hash seed on each rank",
     "site": "with one rank slow just before or after a collective",
     "clock": "with one rank slow where it reads a clock",
     "random": "with random delays",
@@ -110,5 +111,6 @@ def tell_replay(trial: Trial, settings: Settings, script: Script | None) -> str:
         command += ["--delay", f"{delay.rank}:{where}:{delay.seconds:g}:every"]
     command += ["--timeout", f"{settings.timeout:g}"] * settings.overrides_timeouts
     command += ["--fast-forward"] * trial.fast_forward + ["--no-cpu-swap"] * (not script.cpu_swap)
+    command += ["--fresh-interpreters"] * (trial.kind == "fresh")
     command += ["-m", script.module, *script.argv[1:]] if script.module else script.argv
     return f"To replay it:\n  {shlex.join(command)}"

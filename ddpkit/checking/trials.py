@@ -24,7 +24,7 @@ _READS_CLOCK = re.compile(r"\b(time|monotonic|perf_counter|now|utcnow)(_ns)?\(\)
 class Trial:
     """A run in which some ranks are slow on every pass of some lines."""
 
-    kind: Literal["undisturbed", "site", "clock", "random"]
+    kind: Literal["undisturbed", "fresh", "site", "clock", "random"]
     delays: tuple[Fault, ...] = ()
     fast_forward: bool = True
 
@@ -56,7 +56,8 @@ class Planner:
         self._total = min(_TOTAL_DELAY, min(spare, default=float("inf")) / 4)
 
     def trials(self, seed: int) -> list[Trial]:
-        return [*self._at_sites(), *self._at_clocks(), *self._at_random(random.Random(seed))]
+        at_random = self._at_random(random.Random(seed))
+        return [Trial("fresh"), *self._at_sites(), *self._at_clocks(), *at_random]
 
     def _at_sites(self) -> Iterator[Trial]:
         """Late for a collective, and last to get going after one, as a race on a file needs."""

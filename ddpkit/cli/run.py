@@ -35,6 +35,11 @@ def add_parser(
     parser.add_argument(
         "--fast-forward", action="store_true", help="skip the time in which the ranks only wait"
     )
+    parser.add_argument(
+        "--fresh-interpreters",
+        action="store_true",
+        help="start each rank as a new Python, with a hash seed of its own; this is slower",
+    )
     return parser
 
 
@@ -52,10 +57,11 @@ def run(options: argparse.Namespace) -> int:
     settings = script_settings(
         options.nproc, options.backend, options.timeout, options.fast_forward, options.find_causes
     )
+    settings = replace(settings, grace=_GRACE, fresh_interpreters=options.fresh_interpreters)
     cell = as_cell(script, paused=False, taken=())
     with (
         contextlib.redirect_stdout(sys.stderr if options.json == "-" else sys.stdout),
-        Unattended(replace(settings, grace=_GRACE), cell, delays) as job,
+        Unattended(settings, cell, delays) as job,
     ):
         try:
             job.finish(echo=True)

@@ -69,6 +69,15 @@ class Monitor:
         return bool(self._found_at)
 
     @property
+    def has_new_findings(self) -> bool:
+        return not self._known.issuperset(self._found_at)
+
+    @property
+    def overdue(self) -> tuple[Collective, ...]:
+        """The calls whose timeout has stopped the clocks."""
+        return self._expiries[-1].overdue if self.expired and self._expiries else ()
+
+    @property
     def expired(self) -> bool:
         return not self._delay_clock.running
 

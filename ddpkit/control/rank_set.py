@@ -56,6 +56,8 @@ class RankSet:
             backend=settings.backend,
             mode=settings.mode,
             find_causes=settings.find_causes,
+            raises_timeouts=settings.raises_timeouts,
+            fresh_interpreters=settings.fresh_interpreters,
             join=settings.join,
             port=0,
             environ=fork_server.rank_environ(),

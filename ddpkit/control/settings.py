@@ -23,6 +23,8 @@ class Settings:
     hide_verdict: bool = False
     find_causes: bool = True
     overrides_timeouts: bool = False  # those that the program gives its groups
+    raises_timeouts: bool = False  # in a program that catches them; a world stops the clock
+    fresh_interpreters: bool = False  # in place of forks, which share a hash seed
     join: bool = True  # a script initialises the default group itself
     grace: float = 0.5  # how long a finding waits for the ranks that have yet to take a side
 

@@ -136,6 +136,19 @@ class WorldState:
             if_idle = advance.how == "resume" or (advance.how == "pause" and all_idle)
             self._ranks.send(ranks, replace(advance, if_idle=if_idle))
 
+    def raise_timeouts(self) -> bool:
+        """Raise the expired timeout on its ranks and go on, if their code catches it."""
+        with self._locked():
+            if not (overdue := self._monitor.overdue):
+                return False
+            calls = {call.rank: call.id for call in overdue}
+            question = m.RaiseTimeout(calls, overdue[0].timeout or 0)
+            self._monitor.acknowledge()
+            answers = self._ranks.ask(list(calls), question, _STACK_TIMEOUT * 20)
+            if caught := any(answer.value for answer in answers.values()):
+                self._monitor.restart_clocks()
+            return caught
+
     def plant(self, fault: Fault) -> None:
         with self._locked():
             self._ranks.plant(fault)
@@ -172,8 +185,13 @@ class WorldState:
         """Wait for a finding or for the end of every cell. A pause does not count."""
 
         def is_over() -> bool:
-            ended = self._monitor.has_findings or not any(each.busy for each in self._ranks)
-            return self._monitor.settled and ended
+            monitor = self._monitor
+            if monitor.has_findings and not monitor.has_new_findings:  # it caught a timeout
+                stops = monitor.expired or any(each.failed_cell for each in self._ranks)
+                if stops:
+                    return True
+            ended = monitor.has_new_findings or not any(each.busy for each in self._ranks)
+            return monitor.settled and ended
 
         with self._locked():
             return self._changes.wait_for(lambda: self._bug or is_over(), timeout)

@@ -10,7 +10,8 @@ from ddpkit.control.console import Console
 from ddpkit.control.settings import Settings
 from ddpkit.control.sources import PlainCells
 from ddpkit.control.state import WorldState
-from ddpkit.diagnosis import Report
+from ddpkit.diagnosis import Finding, Report
+from ddpkit.trace import Trace
 from ddpkit.trace.faults import Fault
 from ddpkit.views.status import stand
 from ddpkit.wire.messages import Advance, Run
@@ -24,6 +25,7 @@ _PLAIN_ERRORS = (
     "UsageError",
     "RendezvousError",
 )
+_CAUGHT = "The program caught this timeout, and ended well."
 
 
 class Unattended:
@@ -36,7 +38,8 @@ class Unattended:
         faults: Iterable[Fault] = (),
         plain_cells: PlainCells | None = None,
     ) -> None:
-        self.state = WorldState(settings, plain_cells)
+        self.state = WorldState(replace(settings, raises_timeouts=True), plain_cells)
+        self._caught: dict[str, Finding] = {}  # the timeouts that it survived, by headline
         try:
             for fault in faults:
                 self.state.plant(fault)
@@ -54,7 +57,7 @@ class Unattended:
     def finish(self, deadline: float = math.inf, echo: bool = False) -> bool:
         """Run until it is over, or give False at the deadline. `echo` shows the ranks' output."""
         while time.monotonic() < deadline:
-            if self.state.wait_until_over(_SLICE):
+            if self.state.wait_until_over(_SLICE) and not self._survives_timeout():
                 return True
             self._keep_going()
             if echo:
@@ -72,7 +75,7 @@ class Unattended:
         if not all(error.startswith(_PLAIN_ERRORS) for error in errors):
             print(console.take_tracebacks(), end="\n\n", file=sys.stderr, flush=True)
 
-        report = self.state.report(trace)
+        report = self.report(trace)
         delayed = {rank.rank for rank in trace.ranks if any(s.kind == "fault" for s in rank.spans)}
         notes = [
             f"The {fault!r} never happened: the rank did not reach that line."
@@ -88,13 +91,33 @@ class Unattended:
         Console(self.state).show(final=True)
         trace = self.state.trace()
         print("\nInterrupted. The ranks stood so:", *stand(trace), sep="\n  ", flush=True)
-        report = self.state.report(trace)
+        report = self.report(trace)
         return replace(report, notes=[*report.notes, "The run was interrupted."])
+
+    def report(self, trace: Trace) -> Report:
+        """The verdict. A timeout that the program caught is a warning if it then ended well."""
+        report = self.state.report(trace)
+        if not self._caught:
+            return report
+        caught = list(self._caught.values())
+        others = [each for each in report.findings if each.headline not in self._caught]
+        if others or any(rank.state != "idle" for rank in trace.ranks):
+            return replace(report, findings=caught + others)
+        caught = [replace(each, seen=[*each.seen, _CAUGHT]) for each in caught]
+        return replace(report, findings=[], warnings=caught + report.warnings)
+
+    def _survives_timeout(self) -> bool:
+        if not self.state.expired:
+            return False
+        findings = self.state.report(self.state.trace()).findings
+        if survives := self.state.raise_timeouts():
+            self._caught |= {finding.headline: finding for finding in findings}
+        return survives
 
     def _keep_going(self) -> None:
         """Resume after a breakpoint, or a timeout that came to nothing, since no one else will."""
         state = self.state
-        if state.wait_until_settled(0) and not state.has_findings:
+        if state.wait_until_settled(0) and (self._caught or not state.has_findings):
             ranks = state.trace(brief=True).ranks
             paused = [rank.rank for rank in ranks if rank.state == "paused"]
             if paused or state.expired:

@@ -6,6 +6,7 @@ tests/integration/test_internals.py checks each one, and that no other module of
 import functools
 import sys
 from collections.abc import Callable
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 
@@ -24,6 +25,7 @@ CUDA_KEY = _C.DispatchKey.CUDA
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 will_backward_run: Callable[[Any], bool] = _C._will_engine_execute_node
 graph_task_id: Callable[[], int] = _C._current_graph_task_id
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 autograd_node: Callable[[], Any] = _C._current_autograd_node
 
 
@@ -109,6 +111,16 @@ def _replace_reducer(model: Any) -> None:
 
 def is_registered(process_group: Any) -> bool:
     return process_group in distributed_c10d._world.pg_map
+
+
+def unregistered_gloo_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """A group that torch.distributed does not list, so that it changes no group's name."""
+    c10d = _C._distributed_c10d
+    group, gloo = c10d.ProcessGroup(store, rank, size), c10d.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(gloo)
+    backend = c10d.ProcessGroupGloo(store, rank, size, timeout)
+    group._register_backend(torch.device("cpu"), gloo, backend)
+    return group
 
 
 def end_batch(process_group: Any, device: Any) -> None:

@@ -48,6 +48,10 @@ class Status:
         """When its present activity began."""
         return self._detail[0]
 
+    @property
+    def awaited(self) -> int:
+        return self._detail[1]
+
     def rule_out_waking(self, since: float) -> None:
         """Say that only another rank can end the wait that began then, if it still lasts."""
         with self.lock:

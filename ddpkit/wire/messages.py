@@ -24,6 +24,8 @@ class Fork:
     backend: str
     mode: Literal["guard", "observe"]
     find_causes: bool
+    raises_timeouts: bool  # in a program that catches them
+    fresh_interpreters: bool
     join: bool  # initialise the default group; a script does that itself
     port: int
     environ: dict[str, str]
@@ -126,7 +128,15 @@ class Cancel:
     phase: CancelPhase
 
 
-Question = Locate | Evaluate | Assign | Cancel
+@dataclass(frozen=True)
+class RaiseTimeout:
+    """End the wait for one of these calls with an error. Answered with whether that was done."""
+
+    calls: dict[int, int]  # the id of each rank's
+    seconds: float
+
+
+Question = Locate | Evaluate | Assign | Cancel | RaiseTimeout
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ddpkit.rank import internals
+from ddpkit.rank.calls import backends
 from ddpkit.trace import DEFAULT_GROUP, GROUP_CREATION
 
 # The timeout is ddpkit's own clock, so torch's must never fire. Its milliseconds fit an int32.
@@ -38,23 +39,27 @@ class Groups:
         self.creation = Group(GROUP_CREATION, tuple(range(world_size)), rank)
         # Held on to even after they are destroyed. If DDP's reducer drops the last reference, it
         # joins gloo's threads with the GIL held, while they may need it to free a tapped tensor.
-        self._known: dict[Any, Group] = {}
+        self._known: dict[tuple[Any, bool], Group] = {}
         self._timeouts: dict[str, float] = {}
         self._default_groups = 0
         internals.wrap_group_factory(self._create)
 
-    def of(self, process_group: Any) -> Group | None:
+    def of(self, process_group: Any, on_gpu: bool) -> Group | None:
         """None for a group that was built by hand, because nothing says which ranks it holds."""
-        group = self._known.get(process_group)
-        if group is None and internals.is_registered(process_group):
-            self._known = {pg: g for pg, g in self._known.items() if internals.is_registered(pg)}
-            members = tuple(dist.get_process_group_ranks(process_group))
-            group = self._known[process_group] = Group(
-                _name(process_group, self._default_groups),
-                members,
-                members.index(self._rank),
-                self._timeouts.get(process_group.group_name),
-            )
+        if (group := self._known.get((process_group, on_gpu))) is not None:
+            return group
+        listed = backends.group_of_twin(process_group) or process_group
+        if not internals.is_registered(listed):
+            return None
+        self._known = {key: each for key, each in self._known.items() if _is_in_use(key[0])}
+        members = tuple(dist.get_process_group_ranks(listed))
+        name = _name(listed, self._default_groups)
+        mixed = backends.is_mixed(dist.get_backend_config(listed))
+        if listed is not process_group or (mixed and not on_gpu):
+            name += ":cpu"
+        timeout = self._timeouts.get(listed.group_name)
+        group = Group(name, members, members.index(self._rank), timeout)
+        self._known[process_group, on_gpu] = group
         return group
 
     def let_go(self) -> None:
@@ -91,6 +96,10 @@ def _threads_that_wait_their_turn() -> Iterator[None]:
     finally:
         if changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _is_in_use(process_group: Any) -> bool:
+    return internals.is_registered(backends.group_of_twin(process_group) or process_group)
 
 
 def _name(process_group: Any, generation: int) -> str:

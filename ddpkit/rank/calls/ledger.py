@@ -80,6 +80,9 @@ class Call:
     work: dist.Work | None = None
     error: Exception | None = None
     futures: list[torch.futures.Future[Any]] = field(default_factory=list)
+    # A profiler sees only its own thread, so that thread launches the call once it is `due`.
+    profiled_by: int | None = None
+    due: bool = False
     has_future: bool = False
     abandoned: bool = False  # no one can ask for its result any more
 
@@ -159,7 +162,7 @@ class Ledger:
         self.write(call)
 
     def finish(self, call: Call, error: Exception | None = None) -> None:
-        call.error = error
+        call.error = call.error or error  # one that has timed out stays so
         self._close(call, FAILED if error else FINISHED)
 
     def cancel(self, call: Call) -> None:

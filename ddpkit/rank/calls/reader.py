@@ -50,7 +50,8 @@ class CallReader:
         self, op: Operator, args: tuple[Any, ...], origin: Origin, stream: torch.cuda.Stream | None
     ) -> Call | None:
         """None for a call that cannot be paired with those of other ranks."""
-        if (group := self._groups.of(dist.ProcessGroup.unbox(args[op.group_at]))) is None:
+        process_group = dist.ProcessGroup.unbox(args[op.group_at])
+        if (group := self._groups.of(process_group, on_gpu=stream is not None)) is None:
             return None
         blocking = origin.waits_at_once or op.is_synchronous(args)
         issuer, iteration, visit = origin.issuer.value, 0, 0

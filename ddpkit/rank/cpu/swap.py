@@ -18,6 +18,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpkit.rank import internals
+from ddpkit.rank.calls import backends
+from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.cpu.devices import swap_devices
 from ddpkit.rank.cpu.frameworks import swap_frameworks
 from ddpkit.rank.cpu.notice import say_once
@@ -102,13 +104,17 @@ def _without(names: list[str], original: Callable[..., Any], /, *args: Any, **kw
 
 def _on_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
+    mixed = backends.is_mixed(given["backend"])
     if "nccl" in str(given["backend"]):
         given |= {"backend": dist.Backend.GLOO, "backend_options": None}
         _accept_nccl_shapes()
         say_once()
     elif given["backend"] == dist.Backend.UNDEFINED:  # a build for CUDA would choose NCCL
         given["backend"] = dist.Backend.GLOO
-    return original(**given)
+    group, store = original(**given)
+    if mixed and isinstance(group, dist.ProcessGroup):
+        backends.add_host_twin(group, store, NEVER)
+    return group, store
 
 
 @functools.cache

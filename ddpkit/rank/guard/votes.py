@@ -48,8 +48,9 @@ class Guard:
             self._peers.poll(lambda: call.state != HELD, span=0)
 
     def give_up(self, call: Call) -> None:
-        """Have a monitored_barrier fail on the members that come to it after its deadline."""
+        """Have a collective fail on the members that come to it after its deadline."""
         if call.state == HELD:
+            call.launch = lambda _: None
             self._peers.post(message_about(GAVE_UP, call, call.seq), call.description.group.members)
 
     def thaw(self) -> None:
@@ -114,7 +115,7 @@ class Guard:
 
 
 def _come_too_late(member: int, _: int) -> None:
-    raise RuntimeError(f"monitoredBarrier failed: its timeout had passed on rank {member}")
+    raise RuntimeError(f"This call had already timed out on rank {member}")
 
 
 def _is_for(message: PeerMessage, call: Call) -> bool:

@@ -53,7 +53,7 @@ class Agent:
         self._peers = peers
         self._cells = cells
         self._on_cpu = world.backend == "gloo"
-        self._launcher = CallLauncher(status, peers, guarded=world.mode == "guard")
+        self._launcher = CallLauncher(status, peers, world.mode == "guard", world.raises_timeouts)
         self._lookahead = Lookahead(status, peers)
         self._stepper = Stepper(status, self._launcher.ledger, self._lookahead)
         self._tap = Tap(rank, world.world_size, self._launcher, self._stepper, world.find_causes)
@@ -151,6 +151,9 @@ class Agent:
             case m.Ask(ask_id, m.Locate()):
                 frame = self._cell_frame()
                 self._status.tell(m.Answer(ask_id, (frames.stack(frame), probes.peek_path(frame))))
+            case m.Ask(ask_id, m.RaiseTimeout(calls, seconds)):
+                raised = self._launcher.raise_timeout(calls[self._status.rank], seconds)
+                self._status.tell(m.Answer(ask_id, raised))
             case m.Ask(ask_id, m.Cancel(phase)):
                 bugs.start_thread(self._status, "cancel", self._answer_cancel, ask_id, phase)
             case m.Ask(ask_id, question):

@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from ddpkit.rank import internals
 from ddpkit.rank.paths.loading import hide_probes_from_compiler
+from ddpkit.rank.process.fresh import become_fresh_rank
 from ddpkit.rank.process.start import Descriptors, become_rank
 from ddpkit.wire import framing
 from ddpkit.wire.messages import Bug, CountGpus, Fork, ProcessEvent
@@ -121,7 +122,8 @@ class _Server:
             channel, stdout, stderr = framing.receive(self._channel)[1]
             if (pid := os.fork()) == 0:
                 unused = inboxes[rank + 1 :] + [listener] * (rank != 0)
-                own = Descriptors(channel, stdout, stderr, journal, listener, inbox, outboxes)
+                store = listener if rank == 0 else None
+                own = Descriptors(channel, stdout, stderr, journal, store, inbox, outboxes)
                 self._leave_for(world, rank, own, unused, processes.scratch)
             with contextlib.suppress(OSError):  # whichever of the two is first makes the group
                 os.setpgid(pid, pid)
@@ -146,7 +148,8 @@ class _Server:
                 *(b.line for b in self._worlds),
             ):
                 line.close()
-            become_rank(world, rank, own, scratch)
+            become = become_fresh_rank if world.fresh_interpreters else become_rank
+            become(world, rank, own, scratch)
         except BaseException:
             traceback.print_exc()
         finally:

@@ -17,6 +17,7 @@ from typing import Any
 
 from ddpkit.rank import frames
 from ddpkit.rank.paths.loading import Loader
+from ddpkit.rank.process import variables
 from ddpkit.trace import Site
 from ddpkit.wire.messages import Script
 
@@ -40,6 +41,7 @@ def run_script(script: Script, namespace: dict[str, Any], compiler: Loader) -> S
     namespace.update(__name__="__main__", __file__=script.file, __loader__=loader, __cached__=None)
     namespace.update(__spec__=spec, __package__=spec and spec.parent, __doc__=None)
     namespace["__builtins__"] = sys.modules["builtins"]
+    variables.apply_at_torch_import()
     try:
         frames.enter_user_code(partial(exec, code, namespace))
     except SystemExit as exit_:

@@ -22,6 +22,7 @@ from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.paths.loading import Loader
 from ddpkit.rank.process.agent import Agent
 from ddpkit.rank.process.cells import Cells
+from ddpkit.rank.process.variables import set_thread_count
 from ddpkit.rank.status import Status
 from ddpkit.wire.messages import Ended, Fork
 
@@ -34,7 +35,7 @@ class Descriptors:
     stdout: int
     stderr: int
     journal: int
-    listener: int
+    listener: int | None  # for the store, which rank 0 serves
     inbox: int
     outboxes: list[int]
 
@@ -55,7 +56,8 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
     agent = Agent(world, rank, status, peers, cells)
     bugs.start_thread(status, "agent", agent.listen, channel)
 
-    _store = rank == 0 and _serve_store(world.port, descriptors.listener)  # while this frame lives
+    if descriptors.listener is not None:
+        _store = _serve_store(world.port, descriptors.listener)  # while this frame lives
     if world.join:
         dist.init_process_group(world.backend, timeout=NEVER)
     status.tell(Ended(cell=0))
@@ -112,8 +114,7 @@ def _enter_environment(world: Fork, rank: int, scratch: str) -> None:
     torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
-        torch.set_num_threads(int(threads))
+    set_thread_count()
 
 
 def _as_under_torchrun(world: Fork, rank: int) -> dict[str, str]:

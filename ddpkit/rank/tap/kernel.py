@@ -18,7 +18,7 @@ import torch.distributed as dist
 from ddpkit.errors import UsageError
 from ddpkit.journal.ring import FINISHED
 from ddpkit.rank import bugs, frames, internals
-from ddpkit.rank.calls import completion
+from ddpkit.rank.calls import backends, completion
 from ddpkit.rank.calls.batches import Batches
 from ddpkit.rank.calls.groups import NEVER, Groups
 from ddpkit.rank.calls.ledger import Call
@@ -97,6 +97,7 @@ class Tap:
         launcher, thread = self._launcher, threading.get_ident()
         if thread != frames.MAIN_THREAD:
             _refuse_in_eval(op.name)
+            args = args if acts_for_main() else backends.on_host_twin(args, op.group_at)
         on_device = not launcher.guarded and keyset.has(internals.CUDA_KEY)
         stream = completion.stream_of(op, args) if on_device else None
         origin = self._reader.origins.current()
@@ -116,6 +117,8 @@ class Tap:
 
         caller = (thread, torch.is_inference_mode_enabled())
         call.launch = partial(self._launch, op, keyset, args, call, caller)
+        if call.blocking and internals.is_profiling():
+            call.profiled_by = thread
         launcher.submit(call)
         if call.blocking or call.error:
             launcher.wait(call)

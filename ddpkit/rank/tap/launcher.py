@@ -1,20 +1,23 @@
 """A call's way from being issued, through the back end, to being waited for."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 import torch
 
 from ddpkit.journal.ring import ANY_CALL, HELD, RUNNING, STARTED
-from ddpkit.rank import bugs, internals
+from ddpkit.rank import bugs, frames, internals
 from ddpkit.rank.calls.ledger import NEAR_DEADLINE, Call, Ledger
 from ddpkit.rank.calls.origin import acts_for_main
 from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.guard.votes import Guard
 from ddpkit.rank.status import Cancelled, Status
+from ddpkit.rank.tap.handlers import would_catch_timeout
 from ddpkit.rank.tap.threads import OtherThreads
 from ddpkit.trace.words import name_ranks
 
@@ -22,10 +25,13 @@ from ddpkit.trace.words import name_ranks
 class CallLauncher:
     """Issues calls, hands them to the back end when they may go, and waits for them."""
 
-    def __init__(self, status: Status, peers: PeerChannel, guarded: bool) -> None:
+    def __init__(
+        self, status: Status, peers: PeerChannel, guarded: bool, raises_timeouts: bool
+    ) -> None:
         self.status = status
         self.ledger = Ledger(status.journal, status.changed)
         self.guarded = guarded
+        self._raises_timeouts = raises_timeouts
         self._peers = peers
         self.guard = Guard(peers, self.ledger, self._release)
         self.failed_wait: tuple[BaseException, int] | None = None  # the latest, and its call's id
@@ -55,10 +61,25 @@ class CallLauncher:
         if call.state <= STARTED:
             call.blocked_at = call.blocked_at or time.monotonic()
             deadline = timeout is not None and timeout <= NEAR_DEADLINE
+            if self._raises_timeouts and (call.description.group.timeout or inf) <= NEAR_DEADLINE:
+                deadline = deadline or would_catch_timeout(sys._getframe())
             self._as_waiting(call.id, deadline, self._await, call, timeout)
         if call.error:
             self.failed_wait = (call.error, call.id)
             raise call.error
+
+    def raise_timeout(self, call_id: int, seconds: float) -> bool:
+        """End the cell's wait for a held call as gloo would, if the user's code catches that."""
+        with self.status.lock:
+            self._peers.collect()
+            call = self.ledger.unfinished.get(call_id)
+            if call is None or call.state != HELD or self.status.awaited != call_id:
+                return False
+            if not would_catch_timeout(frames.main_frame()):
+                return False
+            self._time_out(call, seconds)
+            self.status.publish(RUNNING)  # before the world looks again
+            return True
 
     def future(self, call: Call) -> torch.futures.Future[Any]:
         pending: torch.futures.Future[Any] = torch.futures.Future()
@@ -116,22 +137,34 @@ class CallLauncher:
             # A blocking call has no watcher: its own thread waits for the back end.
             return call.blocking and call.work is not None and not call.done
 
+        def is_over() -> bool:
+            if call.due:
+                call.due = False
+                self._launch(call)
+            return call.done or call.error is not None or is_ours_to_watch()
+
         with self.status.lock:
             try:
-                ready = self.status.block(lambda: call.done or is_ours_to_watch(), timeout)
+                ready = self.status.block(is_over, timeout)
             except Cancelled:
-                if is_ours_to_watch():
+                if is_over() and is_ours_to_watch():
                     self._in_background(self._watch, call)
                 raise
-        if not ready:
-            if call.description.record.op == "monitored_barrier":
-                with self.status.lock:
-                    self.guard.give_up(call)
-            error = RuntimeError(self._overdue(call, timeout or 0))
-            self.failed_wait = (error, call.id)
-            raise error
-        if not call.done:
+            if not ready and call.description.record.op == "monitored_barrier":
+                self._time_out(call, timeout or 0)
+            elif not ready:  # only this wait is over, and the call may yet finish
+                error = RuntimeError(self._overdue(call, timeout or 0))
+                self.failed_wait = (error, call.id)
+                raise error
+        if not call.done and call.error is None:
             self._watch(call)
+
+    def _time_out(self, call: Call, seconds: float) -> None:
+        """Fail a call for good. It stays in the queue, as evidence of who was late."""
+        call.error = RuntimeError(self._overdue(call, seconds))
+        if not call.description.point_to_point:
+            self.guard.give_up(call)
+        self.status.changed.notify_all()
 
     def _overdue(self, call: Call, timeout: float) -> str:
         record = call.description.record
@@ -142,7 +175,10 @@ class CallLauncher:
         return f"Operation timed out! {record.op} did not finish in {timeout * 1000:.0f} ms"
 
     def _release(self, call: Call) -> None:
-        self._launch(call)
+        if call.profiled_by not in (None, threading.get_ident()) and not self.guard.frozen:
+            call.due = True
+        else:
+            self._launch(call)
         self.status.changed.notify_all()
 
     def _launch(self, call: Call) -> None:
