@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 RANKS = 3
-_NEEDS_GPUS = re.compile(r"@skip_if_(lt_x_gpu|no_gpu)")
+_NEEDS_MORE = re.compile(r"@skip_if_(lt_x_gpu|no_gpu|small_worldsize)")  # GPUs, or eight ranks
 # Every store is a file, so that nothing listens beyond loopback.
 _TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 _TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
@@ -32,6 +32,7 @@ def bodies() -> type:
 
 
 def run_on_this_rank(name: str, folder: str) -> None:
+    import torch
     import torch.distributed as dist
 
     os.environ.update(TEMP_DIR=folder, INIT_METHOD=f"file://{folder}/init_dir/store")
@@ -39,6 +40,7 @@ def run_on_this_rank(name: str, folder: str) -> None:
     test.rank, test.file_name = int(os.environ["RANK"]), os.path.join(folder, "store")
     dist.init_process_group("gloo", test.init_method, rank=test.rank, world_size=RANKS)
     test._barrier()
+    torch.manual_seed(0)  # the tests count on equal models
     getattr(type(test), name)(test)
     test._barrier()
     dist.destroy_process_group()
@@ -77,7 +79,7 @@ def cpu_tests() -> list[str]:
         for name, body in inspect.getmembers(bodies(), inspect.isfunction)
         if name.startswith("test_")
         and not getattr(body, "__unittest_skip__", False)
-        and not _NEEDS_GPUS.search(inspect.getsource(body))
+        and not _NEEDS_MORE.search(inspect.getsource(body))
     ]
 
 

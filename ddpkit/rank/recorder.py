@@ -29,7 +29,7 @@ from ddpkit.journal.history import History
 from ddpkit.rank import frames, internals
 from ddpkit.rank.calls import completion
 from ddpkit.rank.calls.batches import Batches
-from ddpkit.rank.calls.groups import Groups
+from ddpkit.rank.calls.groups import Groups, NoSuchRankError
 from ddpkit.rank.calls.ledger import Call, Ledger
 from ddpkit.rank.calls.operators import Operator
 from ddpkit.rank.calls.reader import CallReader, is_tapped
@@ -95,7 +95,7 @@ class Recorder:
         launch = partial(op.redispatch, keyset, *args)
         call = stream = None
         if not self._stopped and not keyset.has(internals.META_KEY):
-            with self._harmlessly(), self._lock:
+            with self._harmlessly(), contextlib.suppress(NoSuchRankError), self._lock:
                 if not self._backend and dist.is_initialized():
                     self._backend = str(dist.get_backend())
                 stream = completion.stream_of(op, args) if keyset.has(internals.CUDA_KEY) else None

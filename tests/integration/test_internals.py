@@ -32,6 +32,10 @@ NAMES = [
     (dist.Work, "_source_rank"),
     (dist.ProcessGroup, "_start_coalescing"),
     (dist.ProcessGroup, "_end_coalescing"),
+    (dist.ProcessGroup, "_set_default_backend"),
+    (dist.ProcessGroup, "_register_backend"),
+    (torch._C, "_autograd"),
+    (torch._C._autograd, "_profiler_enabled"),
     (distributed_c10d._world, "group_count"),
     (distributed_c10d._world, "pg_map"),
     (distributed_c10d._world, "pg_coalesce_state"),
@@ -147,7 +151,7 @@ def test_each_private_name_has_a_canary():
 def test_no_other_module_of_a_rank_uses_a_private_name_of_torchs():
     of_python = {"_clear", "_config", "_exit", "_make", "_run_exitfuncs", "_threading_atexits"}
     of_python |= {"_exit_function", "_make_function"}  # the last is cloudpickle's
-    of_python.add("_attributes")
+    of_python |= {"_attributes", "_registered_with_atexit", "_registry"}
     own = {"_at", "_quiet", "_Event", "_like"}
     modules = set(Path(internals.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}
     assert {name for path in modules for name in private_names(path)} - of_python - own == set()

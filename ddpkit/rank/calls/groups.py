@@ -18,6 +18,10 @@ from ddpkit.trace import DEFAULT_GROUP, GROUP_CREATION
 NEVER = timedelta(days=20)
 
 
+class NoSuchRankError(RuntimeError):
+    """A call names a root or a peer that its group does not have. The back end would refuse it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     name: str
@@ -27,7 +31,9 @@ class Group:
 
     def global_rank(self, group_rank: int) -> int:
         if not 0 <= group_rank < len(self.members):
-            raise ValueError(f"rank {group_rank} is not in a group of {len(self.members)} ranks")
+            raise NoSuchRankError(
+                f"rank {group_rank} is not in a group of {len(self.members)} ranks"
+            )
         return self.members[group_rank]
 
 

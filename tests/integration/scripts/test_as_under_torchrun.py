@@ -1,0 +1,111 @@
+"""Where a forked and watched rank could differ from one of torchrun's, and must not."""
+
+import json
+import shlex
+
+import pytest
+
+import ddpkit
+from ddpkit.cli import main
+
+PROBE = """
+    import time; from datetime import timedelta
+    dist.init_process_group("gloo")
+    group, store = dist.new_group(timeout=timedelta(seconds=1)), dist.FileStore("store")
+    for attempt in range(1):
+        if rank == 0:
+            try:
+                dist.barrier(group)
+            except RuntimeError:
+                print("peer is busy")
+                {handler}
+            finally:
+                store.set("over", "")
+        elif {busy}:
+            store.wait(["over"])
+    dist.barrier()
+    {end}
+"""
+
+
+@pytest.fixture
+def run(script, capsys):
+    def run(source):
+        status = main(["run", "--nproc-per-node=2", "--backend=gloo", "--json=-", script(source)])
+        out, err = capsys.readouterr()
+        report = json.loads(out)
+        kinds = [[each["kind"] for each in report[part]] for part in ("findings", "warnings")]
+        return status, *kinds, err
+
+    return run
+
+
+@pytest.mark.parametrize(("busy", "kind"), [(True, "slow-rank"), (False, "wait-cycle")])
+def test_a_caught_timeout_is_a_warning_if_the_script_ends_well(run, busy, kind):
+    *verdict, err = run(PROBE.format(handler="", busy=busy, end="print('done')"))
+    assert verdict == [0, [], [kind]]
+    assert "[0] peer is busy\n[0,1] done" in err
+
+
+def test_it_is_the_first_finding_if_the_script_does_not(run):
+    *verdict, _ = run(PROBE.format(handler="", busy=True, end="assert rank == 0"))
+    assert verdict == [1, ["slow-rank", "rank-failed"], []]
+
+
+def test_a_handler_that_raises_again_does_not_count(run):
+    *verdict, err = run(PROBE.format(handler="raise", busy=True, end=""))
+    assert verdict == [1, ["slow-rank"], []]
+    assert "peer is busy" not in err
+
+
+def test_a_world_stops_the_clock_instead(script, launch):
+    world = launch(script(PROBE.format(handler="", busy=True, end="")), wait=False)
+    world.wait()
+    assert [finding.kind for finding in world.diagnose().findings] == ["slow-rank"]
+    assert world.snapshot().ranks[0].state == "waiting"
+
+
+def test_each_back_end_of_a_group_counts_its_own_calls(run):
+    *verdict, err = run("""
+        import threading
+        dist.init_process_group("cpu:gloo,cuda:nccl")
+        saving = threading.Thread(target=dist.broadcast_object_list, args=[names := [rank]])
+        if rank == 0:
+            saving.start()
+        dist.all_reduce(total := torch.ones(1, device="cuda"))
+        if rank == 1:
+            saving.start()
+        saving.join()
+        print(names, total.item())
+    """)
+    assert verdict == [0, [], []]
+    assert "[0,1] [0] 2.0" in err
+
+
+def test_variables_set_before_torch_is_imported_are_honoured_or_named(tmp_path, capsys):
+    (script := tmp_path / "train.py").write_text(
+        "import os\n"
+        "os.environ.update(OMP_NUM_THREADS='2', TORCH_LOGS='dynamo', MY_OWN='1')\n"
+        "import torch\n"
+        "os.environ['TORCH_TRACE'] = 'just as late under torchrun'\n"
+        "import torch.nn\n"
+        "print(torch.get_num_threads())\n"
+    )
+    assert main(["run", str(script)]) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("[0] 2\n")
+    assert len(err.splitlines()) == 1
+    assert "before the script set TORCH_LOGS" in err
+
+
+def test_check_finds_a_hang_that_depends_on_the_hash_seed(script, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    name = script("""
+        dist.init_process_group("gloo")
+        for metric in {"a" * length for length in range(1, 9)}:
+            dist.all_reduce(torch.ones(len(metric)))
+    """)
+    result = ddpkit.check(name, nproc=2, backend="gloo")
+
+    assert result.verdict == "Failed on run 2, with a different hash seed on each rank."
+    assert main(shlex.split(result.replay.splitlines()[-1])[1:]) == 1
