@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: lab test lint bench notebooks test-torch
+.PHONY: lab test lint bench notebooks test-torch test-torch-suite
 
 # Jupyter's own options go in LAB_ARGS, as in: make lab LAB_ARGS="--no-browser --port 8890"
 lab: $(VENV)/.installed
@@ -34,6 +34,11 @@ test-torch:
 		.venv-torch/bin/pip install --quiet "$$torch" --editable . psutil pytest pytest-timeout && \
 		.venv-torch/bin/pytest $(addprefix tests/integration/,test_internals.py world record) || exit 1; \
 	done
+
+# The CPU tests of the installed torch's own distributed_test.py, under ddpkit run.
+test-torch-suite: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet expecttest
+	$(BIN)/python tools/torch_suite.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and \

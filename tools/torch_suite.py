@@ -18,6 +18,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 RANKS = 3
+# These count profiler events that guard mode changes. docs/limits.md gives the reasons.
+KNOWN = {
+    "test_all_reduce_sum_async",
+    "test_send_recv_any_source_autograd_profiler",
+    "test_send_recv_any_source_torch_profiler",
+}
 _NEEDS_MORE = re.compile(r"@skip_if_(lt_x_gpu|no_gpu|small_worldsize)")  # GPUs, or eight ranks
 # Every store is a file, so that nothing listens beyond loopback.
 _TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
@@ -89,6 +95,8 @@ def compare(names: list[str]) -> int:
         passed, output = under_ddpkit(name)
         if passed:
             outcome = "passed"
+        elif name in KNOWN:
+            outcome = "failed as documented"
         elif passes_under_torchrun(name):
             outcome = "passed only under torchrun"
             print(output[-3000:])

@@ -153,7 +153,10 @@ class CallLauncher:
             if not ready and call.description.record.op == "monitored_barrier":
                 self._time_out(call, timeout or 0)
             elif not ready:  # only this wait is over, and the call may yet finish
-                error = RuntimeError(self._overdue(call, timeout or 0))
+                error = RuntimeError(
+                    f"Operation timed out! {call.description.record.op} did not finish in "
+                    f"{(timeout or 0) * 1000:.0f} ms"
+                )
                 self.failed_wait = (error, call.id)
                 raise error
         if not call.done and call.error is None:
@@ -161,18 +164,10 @@ class CallLauncher:
 
     def _time_out(self, call: Call, seconds: float) -> None:
         """Fail a call for good. It stays in the queue, as evidence of who was late."""
-        call.error = RuntimeError(self._overdue(call, seconds))
+        call.error = RuntimeError(_as_gloo_times_out(call, self.guard.absent(call), seconds))
         if not call.description.point_to_point:
             self.guard.give_up(call)
         self.status.changed.notify_all()
-
-    def _overdue(self, call: Call, timeout: float) -> str:
-        record = call.description.record
-        if record.op == "monitored_barrier":
-            absent = name_ranks(self.guard.absent(call)).capitalize()
-            waiter = f"[Rank {record.rank}]"
-            return f"{waiter}: {absent} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms"
-        return f"Operation timed out! {record.op} did not finish in {timeout * 1000:.0f} ms"
 
     def _release(self, call: Call) -> None:
         if call.profiled_by not in (None, threading.get_ident()) and not self.guard.frozen:
@@ -254,6 +249,23 @@ class CallLauncher:
     def _notify(self, _: object) -> None:
         with self.status.lock:
             self.status.changed.notify_all()
+
+
+def _as_gloo_times_out(call: Call, absent: set[int], timeout: float) -> str:
+    """In gloo's words, since programs match on them."""
+    record = call.description.record
+    if record.op != "monitored_barrier":
+        return f"[Rank {record.rank}]: Timed out waiting {timeout * 1000:.0f}ms for {record.op}"
+    index, limit = call.description.group.index, f"{timeout * 1000:.0f} ms"
+    text = f"{name_ranks(absent).capitalize()} failed to pass monitoredBarrier in {limit}"
+    if index:
+        text = (
+            f"Rank {index} successfully reached monitoredBarrier, but received errors while "
+            f"waiting for send/recv from rank 0. {text}"
+        )
+    elif not timeout:
+        text = f"Rank 0 timed out in monitoredBarrier after {limit}. {text}"
+    return f"[Rank {record.rank}]: {text}"
 
 
 def _resolve_futures(call: Call) -> None:
