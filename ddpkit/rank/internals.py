@@ -50,7 +50,7 @@ def reduce_op_code(boxed: Any) -> int | None:
 def callers_variable(name: str) -> Any:
     """From the torch.distributed function that made this call: older ops do not show it all."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__package__") == __package__:
+    while frame and str(frame.f_globals.get("__name__")).startswith("ddpkit.rank."):
         frame = frame.f_back
     return frame.f_locals.get(name) if frame and frame.f_globals is vars(distributed_c10d) else None
 
