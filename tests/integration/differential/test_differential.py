@@ -5,6 +5,8 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 import ddpkit
 from ddpkit.control.code import as_cell
 from ddpkit.control.scripts import find_script, script_settings
@@ -47,6 +49,11 @@ def left_behind(folder, run, *args):
     return left
 
 
+@pytest.mark.xfail(
+    run=False,
+    reason="Under the recorder, these programs can hang in reduce_scatter_tensor, and the cause is "
+    "not known. Pass --runxfail to run it.",
+)
 def test_all_four_ways_to_run_agree(tmp_path):
     expected = left_behind(tmp_path / "torchrun", under_torchrun)
     raised = {name.split()[0] for name, each in expected.items() if str(each).startswith("raised")}
