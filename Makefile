@@ -31,7 +31,7 @@ notebooks: $(VENV)/.installed-dev
 test-torch:
 	for torch in 'torch==2.6.*' torch; do \
 		$(PYTHON) -m venv --clear .venv-torch && \
-		.venv-torch/bin/pip install --quiet "$$torch" --editable . psutil pytest pytest-timeout && \
+		.venv-torch/bin/pip install --quiet "$$torch" --editable . pandas pytest pytest-timeout && \
 		.venv-torch/bin/pytest $(addprefix tests/integration/,test_internals.py world record) || exit 1; \
 	done
 
