@@ -48,7 +48,7 @@ class Monitor:
         self._timeouts: list[Timeout] = []
         self._found_at: dict[object, float] = {}  # when each finding appeared
         self._known: set[object] = set()  # the findings from before the user's latest move
-        self._excused_until = 0.0  # a call from before a timeout does not time out again
+        self._excused_until = 0.0
         self._missed: set[tuple[int, int]] = set()
 
     @property
@@ -77,6 +77,16 @@ class Monitor:
         """The calls whose timeout has stopped the clocks."""
         return self._expiries[-1].overdue if self.expired and self._expiries else ()
 
+    def next_overdue(self) -> list[Collective]:
+        """The call that will time out first, and then those that will time out with it."""
+        timed = self._timed()
+        if (first := min(timed, key=_time_left, default=None)) is None:
+            return []
+        # Ranks reach a call moments apart, and their watchdogs would fire moments apart.
+        limit = max(_time_left(first), 0) + max(1.0, (first.timeout or 0) / 100)
+        calls = [c for c in timed if position(c) == position(first) and _time_left(c) < limit]
+        return sorted(calls, key=lambda call: call is not first)
+
     @property
     def expired(self) -> bool:
         return not self._delay_clock.running
@@ -94,6 +104,10 @@ class Monitor:
     def acknowledge(self) -> None:
         """Note that the user has moved on knowing the findings so far, so they settle nothing."""
         self._known = set(self._found_at)
+
+    def excuse_pending_calls(self) -> None:
+        """A call from before a timeout does not time out again."""
+        self._excused_until = time.monotonic()
 
     def restart_clocks(self) -> None:
         self._delay_clock.run(True)
@@ -216,24 +230,17 @@ class Monitor:
         self._timeout_clock.run(False)
         since = self._since
         self._ranks.locate(handle for handle in self._ranks if handle.sleep() is None)
-        trace, timed = self.trace(brief=True, paths=True), self._timed()
-        first = min(timed, key=_time_left, default=None)
-        if first is None or _time_left(first) > _EPSILON or self._since != since:
+        trace, overdue = self.trace(brief=True, paths=True), self.next_overdue()
+        if not overdue or _time_left(overdue[0]) > _EPSILON or self._since != since:
             self.restart_clocks()  # it finished at the last moment
             return
-        # Ranks reach a call moments apart, and their watchdogs would fire moments apart.
-        slack = max(1.0, (first.timeout or 0) / 100)
-        overdue = [
-            call for call in timed if position(call) == position(first) and _time_left(call) < slack
-        ]
-        overdue.sort(key=lambda call: call is not first)
         self._expiries.append(
             Expiry(at=self._delay_clock.now(), overdue=tuple(overdue), ranks=trace.ranks)
         )
         self._timeouts += [
             as_timeout(trace, call) for call in sorted(overdue, key=lambda c: c.rank)
         ]
-        self._excused_until = time.monotonic()
+        self.excuse_pending_calls()
         self._changes.announce()
 
     def _note_missed_deadlines(self, waits: Waits) -> None:

@@ -30,6 +30,7 @@ from ddpkit.wire import messages as m
 
 _START_TIMEOUT = 300.0
 _STACK_TIMEOUT = 0.25
+_ANSWER_TIMEOUT = 5.0
 _RESTART = "world.restart() starts fresh ranks."
 
 
@@ -137,14 +138,19 @@ class WorldState:
             self._ranks.send(ranks, replace(advance, if_idle=if_idle))
 
     def raise_timeouts(self) -> bool:
-        """Raise the expired timeout on its ranks and go on, if their code catches it."""
+        """Raise a timeout on its ranks and go on, if their code catches it.
+
+        It is the one that has expired. Before any has, it is the next, if the program shortened it.
+        """
         with self._locked():
-            if not (overdue := self._monitor.overdue):
+            early = not self._monitor.expired
+            if not (overdue := self._monitor.next_overdue() if early else self._monitor.overdue):
                 return False
             calls = {call.rank: call.id for call in overdue}
-            question = m.RaiseTimeout(calls, overdue[0].timeout or 0)
+            question = m.RaiseTimeout(calls, overdue[0].timeout or 0, early)
             self._monitor.acknowledge()
-            answers = self._ranks.ask(list(calls), question, _STACK_TIMEOUT * 20)
+            self._monitor.excuse_pending_calls()
+            answers = self._ranks.ask(list(calls), question, _ANSWER_TIMEOUT)
             if caught := any(answer.value for answer in answers.values()):
                 self._monitor.restart_clocks()
             return caught
@@ -187,8 +193,9 @@ class WorldState:
         def is_over() -> bool:
             monitor = self._monitor
             if monitor.has_findings and not monitor.has_new_findings:  # it caught a timeout
-                stops = monitor.expired or any(each.failed_cell for each in self._ranks)
-                if stops:
+                paused = any(each.activity() == ring.PAUSED for each in self._ranks)
+                stuck_again = monitor.settled and not paused
+                if stuck_again or monitor.expired or any(each.failed_cell for each in self._ranks):
                     return True
             ended = monitor.has_new_findings or not any(each.busy for each in self._ranks)
             return monitor.settled and ended

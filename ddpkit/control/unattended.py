@@ -17,6 +17,7 @@ from ddpkit.views.status import stand
 from ddpkit.wire.messages import Advance, Run
 
 _SLICE = 0.05
+_MOST_FORESEEN = 3  # timeouts raised ahead of time. A program that retries for ever has hung.
 # Of these, the report says all that a traceback would.
 _PLAIN_ERRORS = (
     "ImportError",
@@ -39,6 +40,7 @@ class Unattended:
         plain_cells: PlainCells | None = None,
     ) -> None:
         self.state = WorldState(replace(settings, raises_timeouts=True), plain_cells)
+        self._foreseen = 0
         self._caught: dict[str, Finding] = {}  # the timeouts that it survived, by headline
         try:
             for fault in faults:
@@ -107,9 +109,14 @@ class Unattended:
         return replace(report, findings=[], warnings=caught + report.warnings)
 
     def _survives_timeout(self) -> bool:
-        if not self.state.expired:
+        """Whether the program has caught a timeout: an expired one, or one that is sure to."""
+        if not self.state.has_findings and not self.state.expired:
             return False
         findings = self.state.report(self.state.trace()).findings
+        foreseen = all(map(_ends_in_timeout, findings)) and self._foreseen < _MOST_FORESEEN
+        if not (self.state.expired or foreseen):
+            return False
+        self._foreseen += not self.state.expired
         if survives := self.state.raise_timeouts():
             self._caught |= {finding.headline: finding for finding in findings}
         return survives
@@ -122,3 +129,7 @@ class Unattended:
             paused = [rank.rank for rank in ranks if rank.state == "paused"]
             if paused or state.expired:
                 state.advance(paused, Advance("resume"))
+
+
+def _ends_in_timeout(finding: Finding) -> bool:
+    return finding.certainty == "proven" and finding.kind in ("wait-cycle", "missing-collective")

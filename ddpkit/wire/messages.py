@@ -134,6 +134,7 @@ class RaiseTimeout:
 
     calls: dict[int, int]  # the id of each rank's
     seconds: float
+    early: bool  # it has yet to expire, so it is raised only if the program shortened it
 
 
 Question = Locate | Evaluate | Assign | Cancel | RaiseTimeout

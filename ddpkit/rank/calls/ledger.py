@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ddpkit.journal.ring import CANCELLED, FAILED, FINISHED, HELD, SLOTS, STARTED, Writer
 from ddpkit.rank.calls.groups import Group
 from ddpkit.rank.calls.operators import digest
+from ddpkit.rank.calls.turns import TurnCounts
 from ddpkit.trace import Collective
 
 # A call's own deadline is waited out if it is this near. One further off is as good as a hang.
@@ -93,7 +94,11 @@ class Call:
     @property
     def channel(self) -> tuple[object, ...]:
         record = self.description.record
-        return (record.op, record.group, self.peer, record.tag)
+        return (record.op, record.group, self.peer)
+
+    @property
+    def tag(self) -> int:
+        return self.description.record.tag or 0
 
 
 class Ledger:
@@ -105,7 +110,7 @@ class Ledger:
         self.unfinished: dict[int, Call] = {}
         self.last_seq: Counter[str] = Counter()
         self.members: dict[str, tuple[int, ...]] = {}  # of the groups of upcoming calls
-        self._last_turn: Counter[object] = Counter()
+        self._turns: dict[object, TurnCounts] = defaultdict(TurnCounts)  # by channel
         # However far the world falls behind, it must find each group's latest call.
         self._latest: dict[str, int] = {}
 
@@ -124,7 +129,7 @@ class Ledger:
             state="upcoming",
             seq=None if record.point_to_point else self.last_seq[record.group] + 1,
             peer=call.peer if paired else None,
-            turn=self._last_turn[call.channel] + 1 if paired else None,
+            turn=self._turns[call.channel][call.tag] + 1 if paired else None,
             visit=call.visit or None,
             iteration=call.iteration or None,
         )
@@ -171,7 +176,7 @@ class Ledger:
             group = call.description.group.name
             self.last_seq[group] = min(self.last_seq[group], call.seq - 1)
         elif call.turn:
-            self._last_turn[call.channel] -= 1
+            self._turns[call.channel][call.tag] -= 1
         call.error = RuntimeError("this collective was cancelled by world.cancel()")
         self._close(call, CANCELLED)
 
@@ -213,5 +218,5 @@ class Ledger:
         self._changed.notify_all()
 
     def _take_turn(self, call: Call) -> None:
-        self._last_turn[call.channel] += 1
-        call.turn = self._last_turn[call.channel]
+        self._turns[call.channel][call.tag] += 1
+        call.turn = self._turns[call.channel][call.tag]

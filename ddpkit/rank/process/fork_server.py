@@ -20,10 +20,8 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from ddpkit.rank import internals
-from ddpkit.rank.paths.loading import hide_probes_from_compiler
 from ddpkit.rank.process.fresh import become_fresh_rank
-from ddpkit.rank.process.start import Descriptors, become_rank
+from ddpkit.rank.process.start import Descriptors, become_rank, hide_from_compiler
 from ddpkit.wire import framing
 from ddpkit.wire.messages import Bug, CountGpus, Fork, ProcessEvent
 
@@ -181,8 +179,7 @@ def _close(*descriptors: int) -> None:
 
 
 def main(channel: int, parent: int) -> None:
-    internals.hide_from_compiler()
-    hide_probes_from_compiler()
+    hide_from_compiler()
     gc.freeze()  # or each rank's collector would copy the pages that they share
     gc.enable()
     _Server(socket.socket(fileno=channel)).serve(parent)

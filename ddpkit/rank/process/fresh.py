@@ -7,9 +7,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import NoReturn
 
-from ddpkit.rank import internals
-from ddpkit.rank.paths.loading import hide_probes_from_compiler
-from ddpkit.rank.process.start import Descriptors, become_rank
+from ddpkit.rank.process.start import Descriptors, become_rank, hide_from_compiler
 from ddpkit.wire.messages import Fork
 
 _PROGRAM = f"""\
@@ -33,8 +31,7 @@ def become_fresh_rank(world: Fork, rank: int, descriptors: Descriptors, scratch:
 def main(file: str) -> NoReturn:
     world, rank, descriptors, scratch = pickle.loads(Path(file).read_bytes())
     _set_inheritable(descriptors, False)
-    internals.hide_from_compiler()
-    hide_probes_from_compiler()
+    hide_from_compiler()
     become_rank(world, rank, descriptors, scratch)
 
 

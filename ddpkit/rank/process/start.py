@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 
 from ddpkit.journal import ring
-from ddpkit.rank import bugs
+from ddpkit.rank import bugs, internals
 from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.cpu import sync_batch_norm
 from ddpkit.rank.guard.peers import PeerChannel
-from ddpkit.rank.paths.loading import Loader
+from ddpkit.rank.paths.loading import Loader, hide_probes_from_compiler
 from ddpkit.rank.process.agent import Agent
 from ddpkit.rank.process.cells import Cells
 from ddpkit.rank.process.variables import set_thread_count
@@ -38,6 +38,12 @@ class Descriptors:
     listener: int | None  # for the store, which rank 0 serves
     inbox: int
     outboxes: list[int]
+
+
+def hide_from_compiler() -> None:
+    """Keep torch.compile out of ddpkit's code. It is slow, so the fork server does it for all."""
+    internals.hide_from_compiler()
+    hide_probes_from_compiler()
 
 
 def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) -> NoReturn:

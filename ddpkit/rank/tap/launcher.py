@@ -21,6 +21,8 @@ from ddpkit.rank.tap.handlers import would_catch_timeout
 from ddpkit.rank.tap.threads import OtherThreads
 from ddpkit.trace.words import name_ranks
 
+_DEFAULT_TIMEOUT = 600.0  # NCCL's. A wait this long is a hang, whatever the program does next.
+
 
 class CallLauncher:
     """Issues calls, hands them to the back end when they may go, and waits for them."""
@@ -68,12 +70,14 @@ class CallLauncher:
             self.failed_wait = (call.error, call.id)
             raise call.error
 
-    def raise_timeout(self, call_id: int, seconds: float) -> bool:
+    def raise_timeout(self, call_id: int, seconds: float, early: bool) -> bool:
         """End the cell's wait for a held call as gloo would, if the user's code catches that."""
         with self.status.lock:
             self._peers.collect()
             call = self.ledger.unfinished.get(call_id)
             if call is None or call.state != HELD or self.status.awaited != call_id:
+                return False
+            if early and (call.description.group.timeout or inf) >= _DEFAULT_TIMEOUT:
                 return False
             if not would_catch_timeout(frames.main_frame()):
                 return False
@@ -137,10 +141,13 @@ class CallLauncher:
             # A blocking call has no watcher: its own thread waits for the back end.
             return call.blocking and call.work is not None and not call.done
 
-        def is_over() -> bool:
+        def launch_if_due() -> None:
             if call.due:
                 call.due = False
                 self._launch(call)
+
+        def is_over() -> bool:
+            launch_if_due()
             return call.done or call.error is not None or is_ours_to_watch()
 
         with self.status.lock:

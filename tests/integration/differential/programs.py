@@ -148,7 +148,9 @@ def root_out_of_range():
 
 @program
 def late_for_a_monitored_barrier():
-    group, store = dist.new_group(), dist.distributed_c10d._get_default_store()
+    # Plain gloo now and then fails to tell a late rank that the root gave up. It then times out.
+    group = dist.new_group(timeout=timedelta(seconds=20))
+    store = dist.distributed_c10d._get_default_store()
     if rank:
         store.wait(["gave up"])
     try:

@@ -19,8 +19,12 @@ RANKS = 3
 
 def under_torchrun(folder, *wrapper):
     command = [*torchrun.COMMAND, f"--nproc-per-node={RANKS}", *wrapper, PROGRAMS, folder]
-    job = subprocess.run(command, capture_output=True, text=True, timeout=150, check=False)
-    assert job.returncode == 0, job.stderr
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            _, errors = job.communicate(timeout=150)
+        finally:
+            job.terminate()  # torchrun then ends its ranks, which a kill would leave behind
+    assert job.returncode == 0, errors
 
 
 def under_the_recorder(folder):
@@ -49,11 +53,7 @@ def left_behind(folder, run, *args):
     return left
 
 
-@pytest.mark.xfail(
-    run=False,
-    reason="Under the recorder, these programs can hang in reduce_scatter_tensor, and the cause is "
-    "not known. Pass --runxfail to run it.",
-)
+@pytest.mark.timeout(400)
 def test_all_four_ways_to_run_agree(tmp_path):
     expected = left_behind(tmp_path / "torchrun", under_torchrun)
     raised = {name.split()[0] for name, each in expected.items() if str(each).startswith("raised")}

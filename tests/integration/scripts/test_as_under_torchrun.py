@@ -47,6 +47,32 @@ def test_a_caught_timeout_is_a_warning_if_the_script_ends_well(run, busy, kind):
     assert "[0] peer is busy\n[0,1] done" in err
 
 
+def test_a_long_timeout_that_is_sure_to_expire_is_not_waited_out(run):
+    probe = PROBE.format(handler="", busy=False, end="print('done')")
+    *verdict, err = run(probe.replace("seconds=1", "minutes=5"))
+    assert verdict == [0, [], ["wait-cycle"]]
+    assert "[0] peer is busy\n[0,1] done" in err
+
+
+def test_one_as_long_as_the_default_is_a_hang(run):
+    probe = PROBE.format(handler="", busy=False, end="")
+    *verdict, _ = run(probe.replace("seconds=1", "minutes=10"))
+    assert verdict == [1, ["wait-cycle"], []]
+
+
+def test_a_script_that_retries_for_ever_has_hung(run):
+    status, findings, _, _ = run("""
+        import contextlib, datetime
+        dist.init_process_group("gloo")
+        group = dist.new_group(timeout=datetime.timedelta(minutes=5))
+        while rank == 0:
+            with contextlib.suppress(RuntimeError):
+                dist.barrier(group)
+        dist.barrier()
+    """)
+    assert (status, findings[0]) == (1, "wait-cycle")
+
+
 def test_it_is_the_first_finding_if_the_script_does_not(run):
     *verdict, _ = run(PROBE.format(handler="", busy=True, end="assert rank == 0"))
     assert verdict == [1, ["slow-rank", "rank-failed"], []]
