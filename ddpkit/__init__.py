@@ -9,6 +9,7 @@ from ddpkit.rank.stepping.sleep import sleep
 from ddpkit.trace.display import Displayed
 
 if TYPE_CHECKING:
+    from ddpkit.api.attach import attach
     from ddpkit.api.explain import explain
     from ddpkit.api.launch import launch
     from ddpkit.api.load import load
@@ -24,6 +25,7 @@ __all__ = [
     "StateError",
     "UsageError",
     "World",
+    "attach",
     "check",
     "explain",
     "launch",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "Schedule": "ddpkit.control.schedule",
     "World": "ddpkit.api.world",
+    "attach": "ddpkit.api.attach",
     "check": "ddpkit.checking",
     "explain": "ddpkit.api.explain",
     "launch": "ddpkit.api.launch",

@@ -1,23 +1,34 @@
 """`ddpkit.load`: a saved trace, with a world's views and verdict."""
 
+from ddpkit import readers
 from ddpkit.api.inspector import Inspector
-from ddpkit.readers import recordings
-from ddpkit.readers.inputs import is_rank_file
+from ddpkit.errors import ReadError
+from ddpkit.readers.inputs import is_evidence
 from ddpkit.trace import Trace, file, storage
 from ddpkit.trace.words import count
 
 
-def load(path: storage.FilePath) -> "Recording":
-    """Open what `world.save` or `ddpkit.record` wrote. It needs no torch and starts no process."""
-    if (folder := storage.as_path(path)).is_dir():
-        return Recording(
-            recordings.read(list(filter(is_rank_file, folder.rglob("*"))), folder=folder)
-        )
-    return Recording(file.read(path))
+def load(path: storage.FilePath, *more: storage.FilePath) -> "Recording":
+    """Open what `world.save`, `ddpkit attach --save`, `ddpkit watch` or `ddpkit.record` wrote.
+
+    The files that `attach` saved on several nodes are read as one job. It needs no torch and
+    starts no process.
+    """
+    paths = [storage.as_path(each) for each in (path, *more)]
+    if not more and not paths[0].is_dir():
+        return Recording(file.read(path))
+    found = [each for given in paths for each in given.rglob("*") if is_evidence(each)]
+    named = [given for given in paths if not given.is_dir()]
+    if not found and not named:
+        raise ReadError(f"{path}: ddpkit wrote nothing here. For logs or dumps, use explain.")
+    for given in named:
+        if not is_evidence(given):
+            file.read(given)  # which says what is wrong with it
+    return Recording(readers.read([*named, *sorted(found)]))
 
 
 class Recording(Inspector):
-    """A world as it stood when it was saved."""
+    """A world or a job as it stood at one moment."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -27,5 +38,6 @@ class Recording(Inspector):
         return self._trace
 
     def __repr__(self) -> str:
+        size = len(self._trace.ranks or self._trace.processes)
         backend = f" on {self._trace.backend}" if self._trace.backend else ""
-        return f"<ddpkit recording: {count(len(self._trace.ranks), 'rank')}{backend}>"
+        return f"<ddpkit recording: {count(size, 'rank')}{backend}>"

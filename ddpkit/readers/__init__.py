@@ -1,4 +1,7 @@
-"""Logs, Flight Recorder dumps and recordings to a Trace."""
+"""Logs, stacks, Flight Recorder dumps and recordings to a Trace.
+
+What a plain log does not need is imported where it is used, to keep start-up short.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +9,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ddpkit.errors import ReadError
 from ddpkit.readers import limits
-from ddpkit.readers.flight_recorder.dump import Dump, read_dump
-from ddpkit.readers.flight_recorder.trace import trace_of_dumps
 from ddpkit.readers.inputs import Pasted, Progress, Source, bounded, files_in, is_rank_file, sniff
-from ddpkit.readers.logs.grammar import scan
-from ddpkit.readers.logs.messages import MESSAGES
+from ddpkit.readers.logs import read_log
 from ddpkit.readers.logs.runs import runs
-from ddpkit.readers.logs.segments import LogSegment, segments
+from ddpkit.readers.logs.segments import LogSegment
 from ddpkit.readers.logs.trace import trace_of_logs
-from ddpkit.readers.logs.tracebacks import TRACEBACKS
+from ddpkit.readers.stacks.sieve import Sieve
 from ddpkit.trace import Trace
 from ddpkit.trace.evidence import Evidence
+
+if TYPE_CHECKING:
+    from ddpkit.readers.flight_recorder.dump import Dump
 
 __all__ = ["Pasted", "Source", "expand", "read"]
 
@@ -49,54 +53,75 @@ def expand(sources: Sequence[Source]) -> list[Source]:
 def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
     """One trace from all of these. A file that cannot be read is named in its notes."""
     if records := [file for file in files if isinstance(file, Path) and is_rank_file(file)]:
-        from ddpkit.readers import recordings  # its codec is slow to import, and logs need none
+        from ddpkit.readers import recordings
 
         return recordings.read(records, ignored=len(files) - len(records))
     logs: list[list[LogSegment]] = []
     dumps: list[Dump] = []
+    saved: dict[str, Trace] = {}
+    stacks: dict[str, str] = {}
     problems: list[str] = []
     for file in files:
-        name = file.name if isinstance(file, Pasted) else str(file)
+        name, sieve = file.name if isinstance(file, Pasted) else str(file), Sieve()
         try:
-            content = _read_one(file, name, progress, max(16, _FINISHED_CALLS // len(files)))
+            content = _read_one(file, name, progress, max(16, _FINISHED_CALLS // len(files)), sieve)
         except (OSError, ReadError) as error:
             problems.append(f"{name}: {getattr(error, 'strerror', None) or error}")
             continue
         if isinstance(content, Trace):
             if len(files) == 1:
                 return content
-            problems.append(f"{name}: it is a saved trace, which is explained alone")
-        elif isinstance(content, Dump):
-            dumps.append(content)
-        else:
+            if content.origin == "stacks":
+                saved[name] = content
+            else:
+                problems.append(f"{name}: it is a saved trace, which is explained alone")
+        elif isinstance(content, list):
             logs.append(content)
-    if len(problems) > _NAMED_PROBLEMS + 1:
-        problems[_NAMED_PROBLEMS:] = [f"{len(problems) - _NAMED_PROBLEMS:,} more files"]
-    if not logs and not dumps:
-        raise ReadError("\n".join(problems))
+            stacks |= {name: text} if (text := sieve.text()) else {}
+        else:
+            dumps.append(content)
+    if not logs and not dumps and not saved:
+        raise ReadError("\n".join(_shortened(problems)))
 
-    notes = tuple(f"Skipped {problem.rstrip('.')}." for problem in problems)
+    notes = tuple(f"Skipped {problem.rstrip('.')}." for problem in _shortened(problems))
     code = {site: text for log in logs for each in log for site, text in each.code.items()}
     trace = trace_of_logs(Evidence(runs=tuple(runs(logs)), notes=notes), code)
-    return trace_of_dumps(dict(_by_rank(dumps)), trace) if dumps else trace
+    if dumps:
+        from ddpkit.readers.flight_recorder.trace import trace_of_dumps
+
+        trace = trace_of_dumps(dict(_by_rank(dumps)), trace)
+    if saved or stacks:
+        from ddpkit.readers.stacks.joining import with_stacks
+
+        trace = with_stacks(trace, saved, stacks, notes)
+    return trace
+
+
+def _shortened(problems: list[str]) -> list[str]:
+    if len(problems) <= _NAMED_PROBLEMS + 1:
+        return problems
+    return [*problems[:_NAMED_PROBLEMS], f"{len(problems) - _NAMED_PROBLEMS:,} more files"]
 
 
 def _read_one(
-    file: Source, name: str, progress: Progress, keep: int
+    file: Source, name: str, progress: Progress, keep: int, sieve: Sieve
 ) -> Trace | Dump | list[LogSegment]:
     with file.open("rb") if isinstance(file, Path) else nullcontext(file.stream) as stream:
         written_at = file.stat().st_mtime if isinstance(file, Path) else None
+        data: bytes | str
         if isinstance(content := sniff(stream, progress), bytes):
-            return read_dump(name, content, written_at, keep)
-        kind, blocks = content
-        if kind == "log":
-            return segments(name, scan(blocks, MESSAGES, TRACEBACKS))
-        text = "".join(bounded(blocks))
-        if kind == "json":
-            return read_dump(name, text, written_at, keep)
-        from ddpkit.trace.file import parse  # as for recordings
+            data = content
+        elif content[0] == "log":
+            return read_log(name, sieve.passing(content[1]))
+        else:
+            data = "".join(bounded(content[1]))
+            if content[0] == "trace":
+                from ddpkit.trace.file import parse
 
-        return parse(text)
+                return parse(data)
+        from ddpkit.readers.flight_recorder.dump import read_dump
+
+        return read_dump(name, data, written_at, keep)
 
 
 def _by_rank(dumps: list[Dump]) -> Iterator[tuple[int, Dump]]:

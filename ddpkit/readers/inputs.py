@@ -74,6 +74,19 @@ def is_rank_file(source: Source) -> bool:
     return isinstance(source, Path) and _RANK_FILE.fullmatch(source.name) is not None
 
 
+def is_evidence(path: Path) -> bool:
+    """Whether ddpkit wrote it, by its name or else by how it starts."""
+    if is_rank_file(path):
+        return True
+    try:
+        if path.name.startswith(".") or not path.is_file():
+            return False
+        with path.open("rb") as stream:
+            return bool(_SAVED_TRACE.match(webencodings.decode(stream.read(256), "utf-8")[0]))
+    except OSError:
+        return False
+
+
 def _natural(path: Path) -> list[str]:
     return [part.zfill(20) for part in re.split(r"(\d+)", path.name)]
 

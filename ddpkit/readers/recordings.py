@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddpkit.errors import ReadError
+from ddpkit.readers.excerpts import merge_sources
 from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Trace, rank_file
 from ddpkit.trace.rank_file import RankFile
 from ddpkit.trace.words import count, name_ranks
@@ -64,10 +65,6 @@ def _checked(path: Path, file: RankFile) -> RankFile:
 def _trace(files: dict[int, RankFile], world_size: int, notes: tuple[str, ...]) -> Trace:
     packed = {name: members for file in files.values() for name, members in file.groups.items()}
     groups = {name: rank_file.unpack_members(text, world_size) for name, text in packed.items()}
-    lines: dict[str, dict[int, str]] = {}
-    for source in {source for file in files.values() for source in file.sources.items()}:
-        numbered = enumerate(source[1].split("\n"))
-        lines.setdefault(source[0], {}).update((n, line) for n, line in numbered if line)
     now = max(file.now for file in files.values())
     return Trace(
         origin="recording",
@@ -81,10 +78,7 @@ def _trace(files: dict[int, RankFile], world_size: int, notes: tuple[str, ...]) 
         mode="observe",
         now=now,
         notes=notes,
-        sources={
-            name: "\n".join(known.get(n, "") for n in range(max(known, default=0) + 1))
-            for name, known in lines.items()
-        },
+        sources=merge_sources(file.sources for file in files.values()),
     )
 
 

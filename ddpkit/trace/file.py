@@ -66,6 +66,8 @@ def _with_origin(trace: Trace, recorded: bool) -> Trace:
     dumped = set(trace.evidence.dumped if trace.evidence else ())
 
     def on_record(rank: RankSnapshot) -> OnRecord:
+        if rank.on_record == "stack":
+            return "stack"
         if rank.rank in dumped:
             return "calls"
         if rank.state == "unknown":
@@ -96,6 +98,8 @@ def _check_references(trace: Trace) -> None:
             raise Malformed("it does not list every rank in order")
         for rank in ranks:
             _check_rank(trace, rank)
+    if not all(each.rank is None or each.rank in everyone for each in trace.processes):
+        raise Malformed("it has the stack of an unknown rank")
     for expiry in trace.expiries:
         if not expiry.overdue:
             raise Malformed("it has a timeout with no call")
@@ -103,7 +107,7 @@ def _check_references(trace: Trace) -> None:
 
 
 def _check_rank(trace: Trace, rank: RankSnapshot) -> None:
-    if rank.state == "waiting" and not rank.awaited:
+    if rank.state == "waiting" and not rank.awaited and not rank.activity:
         raise Malformed(f"it lacks the call that rank {rank.rank} waits in")
     _check_calls(trace, [*rank.collectives, *filter(None, [rank.upcoming])])
 

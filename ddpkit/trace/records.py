@@ -21,8 +21,9 @@ CallState = Literal["upcoming", "held", "started", "finished", "failed"]
 # "unknown" is for logs and dumps, which do not show what a rank was doing.
 RankState = Literal["idle", "running", "paused", "delayed", "waiting", "failed", "dead", "unknown"]
 # How much a trace holds of one rank. A dump has its calls but not what it did between them, a log
-# has only the call that it timed out in, and of a rank that left neither there is nothing.
-OnRecord = Literal["everything", "calls", "timeout", "nothing"]
+# has only the call that it timed out in, a look from outside has only its stack, and of a rank that
+# left none of these there is nothing.
+OnRecord = Literal["everything", "calls", "timeout", "stack", "nothing"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +158,7 @@ class RankSnapshot:
     stack: tuple[Site, ...] = ()  # innermost first, library frames included
     # Why the process does not answer: "stopped by SIGSTOP", "not responding".
     unresponsive: str | None = None
+    activity: str | None = None  # what its stack shows, if that is all: "waiting in barrier"
 
     awaiting: tuple[int, ...] = ()  # ids of its calls; it moves on when any one finishes
     may_wake: bool = False  # a deadline or another thread may end the wait

@@ -6,11 +6,12 @@ from typing import Literal
 
 from ddpkit.trace.display import Displayed
 from ddpkit.trace.evidence import Evidence
+from ddpkit.trace.processes import ProcessSample
 from ddpkit.trace.records import Expiry, RankSnapshot, Timeout
 
 # Only a live trace shows all ranks at one moment, on one clock. In the others, each rank wrote its
 # part when it could.
-Origin = Literal["live", "recording", "dump", "log"]
+Origin = Literal["live", "recording", "dump", "log", "stacks"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -36,6 +37,7 @@ class Trace(Displayed, view="trace"):
     # By group, the seq from which its members' calls have come from different places.
     out_of_step: Mapping[str, int] = field(default_factory=dict)
     evidence: Evidence | None = None  # only from logs and dumps
+    processes: tuple[ProcessSample, ...] = ()  # from `attach`, `watch` and pasted stacks
 
     @property
     def recorded(self) -> bool:

@@ -127,12 +127,20 @@ def _label(mark: Mark) -> str:
     return ", ".join(filter(None, [name_ranks(mark.ranks) if mark.ranks else "", mark.note]))
 
 
-def _wrap(label: str, sentence: str) -> list[str]:
-    return textwrap.wrap(
-        sentence,
-        _WIDTH,
-        initial_indent=f"  {label}",
-        subsequent_indent=" " * (2 + len(label)),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+def _wrap(label: str, text: str) -> list[str]:
+    """A line that starts with two spaces is a command, and stays whole so that it can be pasted."""
+    indent = " " * (2 + len(label))
+    lines: list[str] = []
+    for line in text.split("\n"):
+        if line.startswith("  "):
+            lines.append(indent + line)
+        else:
+            lines += textwrap.wrap(
+                line,
+                _WIDTH,
+                initial_indent=indent if lines else f"  {label}",
+                subsequent_indent=indent,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+    return lines

@@ -1,9 +1,11 @@
 """All ranks' Python stacks as one tree, which branches where the user's frames part."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
+from typing import NamedTuple
 
+from ddpkit.diagnosis.stacks import standing
 from ddpkit.trace import RankSnapshot, Site, Trace, user_site
 from ddpkit.trace.display import Displayed
 from ddpkit.trace.words import count, name_file, name_installed, name_ranks
@@ -22,10 +24,10 @@ class Stacks(Displayed, view="stacks"):
     _trace: Trace
 
     def __getitem__(self, rank: int) -> tuple[Site, ...]:
-        return _stack(self._trace.ranks[rank])
+        return _stack(_named_ranks(self._trace)[0][rank])
 
     def __len__(self) -> int:
-        return len(self._trace.ranks)
+        return len(self._trace.ranks or self._trace.processes)
 
 
 def text(stacks: Stacks) -> str:
@@ -37,8 +39,25 @@ def html(stacks: Stacks) -> str:
 
 
 def merged(trace: Trace) -> list[Line]:
-    paths = {r.rank: [site for site in _stack(r)[::-1] if not site.library] for r in trace.ranks}
-    return [line for side in _sides(trace, paths) for line in _branch(trace, side)]
+    ranks, name = _named_ranks(trace)
+    paths = {r.rank: [site for site in _stack(r)[::-1] if not site.library] for r in ranks}
+    tree = _Tree(ranks, trace.sources, name)
+    return [line for side in _sides(tree, paths) for line in _branch(tree, side)]
+
+
+class _Tree(NamedTuple):
+    ranks: Sequence[RankSnapshot]
+    sources: Mapping[str, str]
+    name: Callable[[Iterable[int]], str]
+
+
+def _named_ranks(trace: Trace) -> tuple[Sequence[RankSnapshot], Callable[[Iterable[int]], str]]:
+    """Processes whose ranks are unknown are numbered in their order, and named by their pids."""
+    if trace.ranks or not trace.processes:
+        return trace.ranks, name_ranks
+    found = standing.standings(trace.processes)
+    ranks = [each.as_rank(index) for index, each in enumerate(found)]
+    return ranks, lambda indices: standing.name([found[index] for index in indices])
 
 
 # For each rank, the user's frames that are still to be shown, outermost first.
@@ -53,32 +72,32 @@ def _stack(rank: RankSnapshot) -> tuple[Site, ...]:
     return rank.stack
 
 
-def _sides(trace: Trace, paths: _Paths) -> list[_Paths]:
+def _sides(tree: _Tree, paths: _Paths) -> list[_Paths]:
     """Ranks stay together while their next frame agrees, and at the end while their state does."""
     sides: dict[object, _Paths] = {}
     for rank, path in paths.items():
-        key = path[0] if path else tuple(_leaf(trace.ranks[rank]))
+        key = path[0] if path else tuple(_leaf(tree.ranks[rank]))
         sides.setdefault(key, {})[rank] = path
     return list(sides.values())
 
 
-def _branch(trace: Trace, paths: _Paths) -> Iterator[Line]:
-    yield [Styled(name_ranks(paths), "strong")]
+def _branch(tree: _Tree, paths: _Paths) -> Iterator[Line]:
+    yield [Styled(tree.name(paths), "strong")]
     sides, shared = [paths], []
     while len(sides) == 1 and (path := next(iter(sides[0].values()))):
         shared.append(path[0])
-        sides = _sides(trace, {rank: rest[1:] for rank, rest in sides[0].items()})
+        sides = _sides(tree, {rank: rest[1:] for rank, rest in sides[0].items()})
 
     for site, repeats in groupby(shared):
-        yield ["  ", Styled(_where(site), "dim"), "  ", code_at(trace.sources, site).strip()]
+        yield ["  ", Styled(_where(site), "dim"), "  ", code_at(tree.sources, site).strip()]
         if more := len(list(repeats)) - 1:
             yield ["  ", Styled(f"repeated {count(more, 'more time')}", "dim")]
     if len(sides) == 1:
-        yield from (["  ", *line] for line in _leaf(trace.ranks[min(paths)]))
+        yield from (["  ", *line] for line in _leaf(tree.ranks[min(paths)]))
         return
     for side in sides:
         fork, trunk = ("  └─ ", "     ") if side is sides[-1] else ("  ├─ ", "  │  ")
-        for index, line in enumerate(_branch(trace, side)):
+        for index, line in enumerate(_branch(tree, side)):
             yield [trunk if index else fork, *line]
 
 

@@ -35,6 +35,8 @@ def _alike(trace: Trace, ranks: Iterable[int] | None) -> dict[str, list[int]]:
 
 def doing(rank: RankSnapshot) -> str:
     """Its state with the seq, as ranks on different iterations stand on the same line."""
+    if rank.activity:
+        return rank.activity
     words = state_word(rank)
     if rank.failure:
         words += f", {rank.failure.summary.partition(chr(10))[0]}"

@@ -1,0 +1,67 @@
+"""From a running job to the Trace of its stacks."""
+
+import socket
+from dataclasses import replace
+
+from ddpkit.diagnosis import diagnose
+from ddpkit.errors import ReadError
+from ddpkit.jobs import launchers
+from ddpkit.jobs.discovery import Job, ProcessTree
+from ddpkit.jobs.numbering import number_ranks
+from ddpkit.jobs.sampling import Sampler
+from ddpkit.jobs.spy import NoRightError
+from ddpkit.readers.stacks.trace import trace_of_stacks
+from ddpkit.trace import Trace
+from ddpkit.trace.processes import ProcessSample
+
+_SECONDS = 1.8
+_MOST_SECONDS_ON_GPU = 10
+
+
+def trace_of_job(tree: ProcessTree, job: Job) -> Trace:
+    sampler = Sampler(tree, job.ranks)
+    for _ in range(int(_MOST_SECONDS_ON_GPU / _SECONDS)):
+        sampler.sample(_SECONDS)
+        trace = _trace(sampler, job)
+        if not _may_be_a_long_step(trace):
+            break
+    return trace
+
+
+def _may_be_a_long_step(trace: Trace) -> bool:
+    """A healthy host can wait for its GPU for seconds, so a verdict on that alone takes longer."""
+    if not any(process.on_gpu for process in trace.processes):
+        return False
+    findings = diagnose(trace).findings
+    return any(each.certainty == "unknown" or each.kind == "slow-rank" for each in findings)
+
+
+def _trace(sampler: Sampler, job: Job) -> Trace:
+    errors = {each.process.pid: each.error for each in sampler.targets if not each.dumps}
+    processes = sampler.samples()
+    if all(each.condition == "gone" for each in processes):
+        raise ReadError("The job ended while it was being read.")
+    if len(errors) == len(processes):
+        pid, error = next(iter(errors.items()))
+        is_explained = isinstance(error, NoRightError)
+        raise ReadError(str(error) if is_explained else f"Cannot read process {pid}: {error}")
+
+    numbering = number_ranks(job.ranks, [(each.dumps or [()])[-1] for each in sampler.targets])
+    name = launchers.job_name(job.ranks[-1].variables)
+    processes = [
+        replace(process, rank=rank, job=name)
+        for process, rank in zip(processes, numbering.ranks, strict=True)
+    ]
+    started = {rank for each in job.ranks for rank in launchers.ranks_of_node(each.variables)}
+    if started.issuperset(numbering.ranks):
+        processes += [
+            ProcessSample(rank=rank, host=socket.gethostname(), job=name, condition="gone")
+            for rank in sorted(started.difference(numbering.ranks))
+        ]
+    notes = [
+        f"Cannot read process {each.pid}: {errors[each.pid]}"
+        for each in processes
+        if each.condition == "unreadable" and each.pid
+    ]
+    notes = [*filter(None, [numbering.note]), *notes[:3]]
+    return trace_of_stacks(processes, numbering.world_size, sampler.sources(processes), notes)

@@ -1,0 +1,71 @@
+"""Which rank each process is. A sign counts only if it tells all of them apart."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ddpkit.jobs import launchers
+from ddpkit.jobs.processes import Process
+from ddpkit.readers import limits
+from ddpkit.readers.stacks import samples
+from ddpkit.readers.stacks.dumps import StackDump
+from ddpkit.readers.stacks.pasted import LOCAL_NUMBERS
+
+
+@dataclass(frozen=True)
+class Numbering:
+    ranks: Sequence[int | None]  # in the order of the processes
+    world_size: int | None = None
+    note: str = ""
+
+    @property
+    def is_valid(self) -> bool:
+        most = min(self.world_size or limits.RANKS, limits.RANKS)
+        return len({r for r in self.ranks if r is not None and r < most}) == len(self.ranks)
+
+
+def number_ranks(processes: Sequence[Process], dumps: Sequence[StackDump]) -> Numbering:
+    """By what the launcher said or, failing that, by the program's own variables."""
+    size = _one([samples.size_variable(dump) for dump in dumps])
+    size = size or _one([launchers.flag(each.command, "world-size") for each in processes])
+    indices = [samples.spawn_index(dump) for dump in dumps]
+    is_spawned = any(index is not None for index in indices)  # so its variables are its parent's
+    if not is_spawned and (numbering := ranks_by_variables(processes)):
+        return numbering
+    local = [launchers.number(each.variables, "LOCAL_RANK") for each in processes]
+    unsure = "" if size == len(processes) else LOCAL_NUMBERS
+    in_frames = [samples.rank_variable(dump) for dump in dumps]
+    candidates = [
+        Numbering(in_frames, size, unsure if in_frames == indices else ""),
+        Numbering([launchers.flag(each.command, "rank") for each in processes], size),
+        Numbering(indices, size, unsure),
+        Numbering(local, size, unsure),
+    ]
+    unknown = Numbering(
+        [None] * len(processes),
+        size,
+        "Neither the environment nor the stacks say which rank each process is.",
+    )
+    return next((each for each in candidates if each.is_valid), unknown)
+
+
+def ranks_by_variables(processes: Sequence[Process]) -> Numbering | None:
+    return next((each for each in _by_variables(processes) if each.is_valid), None)
+
+
+def _by_variables(processes: Sequence[Process]) -> Iterator[Numbering]:
+    def values(name: str) -> list[int | None]:
+        return [launchers.number(each.variables, name) for each in processes]
+
+    for rank, size in launchers.RANK_AND_SIZE:
+        yield Numbering(values(rank), _one(values(size)))
+    # Lightning gives a node's first rank no variables, and the others only their local rank.
+    if (node := _one(values("NODE_RANK"))) is not None:
+        local = [number or 0 for number in values("LOCAL_RANK")]
+        first = node * (max(local) + 1)
+        yield Numbering([first + number for number in local], _one(values("WORLD_SIZE")))
+
+
+def _one(values: Sequence[int | None]) -> int | None:
+    """The value on which all agree that have one."""
+    distinct = set(values) - {None}
+    return distinct.pop() if len(distinct) == 1 else None

@@ -1,0 +1,1 @@
+"""The output of py-spy and faulthandler to a Trace."""
