@@ -62,7 +62,9 @@ class Standing:
             return "holding the GIL"
         if places.in_data_loader(process.stack):
             return "loading a batch"
-        return {"still": "standing still", "busy": "busy on one line"}.get(process.motion, "elsewhere")
+        return {"still": "standing still", "busy": "busy on one line"}.get(
+            process.motion, "elsewhere"
+        )
 
     def as_rank(self, rank: int) -> RankSnapshot:
         state: RankState = "waiting" if self.wait else "running"
