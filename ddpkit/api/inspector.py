@@ -62,6 +62,7 @@ class Inspector(ABC):
 
     def save(self, path: storage.FilePath) -> None:
         """Write a trace for `ddpkit.load`, or to a path that ends in .html a report to read."""
+        storage.refuse_foreign(path)
         trace = self._snapshot_with_stacks()
         if storage.as_path(path).suffix.lower() in (".html", ".htm"):
             from ddpkit.views.page import page
@@ -77,7 +78,7 @@ class Inspector(ABC):
 
     def export_chrome_trace(self, path: storage.FilePath) -> None:
         """Write the timeline in Chrome's trace format, which Perfetto opens."""
-        storage.write_atomically(path, chrome_trace(self.snapshot()))
+        storage.save(path, chrome_trace(self.snapshot()))
 
     def _snapshot_with_stacks(self) -> Trace:
         """Like `snapshot`, with a fresh stack for waiting ranks too, which takes a round trip."""

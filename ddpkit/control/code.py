@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ddpkit.control.arguments import pickled
 from ddpkit.errors import UsageError
+from ddpkit.trace.magics import as_python
 from ddpkit.wire.messages import Run, Script
 
 Code = str | Callable[..., object] | Script
@@ -51,7 +52,7 @@ def _label(taken: Collection[str], magic: Magic | None) -> str:
 
 def check_syntax(source: str, file: str) -> None:
     try:
-        compile(source, file, "exec", dont_inherit=True)
+        compile(as_python(source), file, "exec", dont_inherit=True)
     except SyntaxError as error:
         line = "".join(source.splitlines()[(error.lineno or 1) - 1 :][:1])
         raise UsageError(

@@ -14,7 +14,7 @@ _LAST_LINES = 20
 
 
 class Console:
-    """The output of one blocking call."""
+    """The output of one blocking call, as text."""
 
     def __init__(self, state: WorldState) -> None:
         self._state = state
@@ -34,14 +34,13 @@ class Console:
                 shown.append(line)
             else:
                 self._dropped += len(self._last) == _LAST_LINES
-                self._last.append(line)
+                self._last.append(Line(line.stream, line.text))
         if final and self._dropped:
             shown.append(Line("stderr", f"… {count(self._dropped, 'line')} of output dropped"))
         if final:
             shown += self._last
-        for stream, run in groupby(shown, lambda line: line.stream):
-            file = sys.stderr if stream == "stderr" else sys.stdout
-            print("\n".join(line.text for line in run), file=file, flush=True)
+        self._write(shown)
+        self._show_bars(final)
 
     def take_tracebacks(self) -> str:
         """Each distinct error once, under the ranks that raised it."""
@@ -51,3 +50,12 @@ class Console:
         for rank, failure in causes or failures:
             tracebacks.setdefault(failure.traceback, []).append(rank)
         return "\n\n".join(f"[{ranges(ranks)}] {text}" for text, ranks in tracebacks.items())
+
+    def _write(self, lines: list[Line]) -> None:
+        for stream, run in groupby((line for line in lines if line.text), lambda line: line.stream):
+            file = sys.stderr if stream == "stderr" else sys.stdout
+            print("\n".join(line.text for line in run), file=file, flush=True)
+
+    def _show_bars(self, final: bool) -> None:
+        if final:
+            self._write([Line("stderr", bar) for bar in self._state.progress_bars()])

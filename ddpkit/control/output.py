@@ -1,4 +1,4 @@
-"""What the ranks print, with equal lines folded into one."""
+"""What the ranks print and display, in each rank's order, with equal lines folded into one."""
 
 import math
 import time
@@ -7,37 +7,44 @@ from collections.abc import Collection
 from itertools import islice
 from typing import NamedTuple
 
+from ddpkit.control.screen import LONGEST_LINE, Screen
 from ddpkit.trace import Failure
 from ddpkit.trace.words import count, ranges
+from ddpkit.wire.displays import Display
 from ddpkit.wire.messages import Ended
 
-_HOLD = 0.3  # how long a line waits for its twins from other ranks
+# How long a line waits for its twins from other ranks. A figure or a table takes longer to make.
+_HOLD, _HOLD_DISPLAY = 0.3, 5.0
 _TIE = 0.05  # lines this close together have no order worth showing
 _MOST_PENDING = 24_000  # lines, shared out among the ranks; older ones are dropped
-_LONGEST_LINE = 10_000
+_MOST_DISPLAY_BYTES = 50_000_000  # that no one has taken; later ones are dropped
 _LOOKAHEAD = 20
 _RECENT = 1000
 
 
 class Line(NamedTuple):
+    """A line of text, or a rich output with its text."""
+
     stream: str
     text: str  # with its label
+    label: str = ""
+    display: Display | None = None
 
 
-_Queue = deque[tuple[float, bytes]]  # each line with the time that it came
+_Said = tuple[str, bytes]  # a stream, and a line of it
+_Queue = deque[tuple[float, _Said]]  # each with the time until which it waits
 
 
 class Output:
     """The lines, values and errors that no one has been shown yet, in bounded memory."""
 
     def __init__(self, world_size: int) -> None:
-        self.recent: deque[Line] = deque(maxlen=_RECENT)
+        self.recent: deque[str] = deque(maxlen=_RECENT)
         self._share = _MOST_PENDING // world_size
-        self._pending: dict[str, list[_Queue]] = {
-            stream: [deque(maxlen=self._share) for _ in range(world_size)]
-            for stream in ("stdout", "stderr")
-        }
-        self._partial: dict[tuple[int, str], bytes] = {}
+        self._pending: list[_Queue] = [deque(maxlen=self._share) for _ in range(world_size)]
+        self._screens = [{"stdout": Screen(), "stderr": Screen()} for _ in range(world_size)]
+        self._partial_displays = [bytearray() for _ in range(world_size)]
+        self._display_bytes = 0
         self._unshown: deque[Line] = deque(maxlen=_MOST_PENDING)
         self._dropped = 0
         self._values: dict[int, str] = {}
@@ -47,14 +54,23 @@ class Output:
     def has_unshown(self) -> bool:
         return bool(self._unshown or self._failures)
 
+    def bars(self) -> list[str]:
+        """The progress bars as they stand, with their labels."""
+        drawn: dict[bytes, list[int]] = {}
+        for rank, screens in enumerate(self._screens):
+            for bar in dict.fromkeys(bar for screen in screens.values() for bar in screen.bars):
+                drawn.setdefault(bar, []).append(rank)
+        return [f"[{ranges(ranks)}] {_decode(bar).rstrip()}" for bar, ranks in drawn.items()]
+
     def feed(self, rank: int, stream: str, data: bytes) -> None:
-        *lines, rest = (self._partial.pop((rank, stream), b"") + data).split(b"\n")
-        if rest:
-            rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]  # a progress bar's earlier states
-            self._partial[rank, stream] = rest[: _LONGEST_LINE + 1]
-        pending, now = self._pending[stream][rank], time.monotonic()
-        self._dropped += max(len(pending) + len(lines) - self._share, 0)
-        pending.extend((now, _final(line)) for line in lines[-self._share :])
+        now = time.monotonic()
+        for other, screen in self._screens[rank].items():
+            if other != stream:
+                self._queue(rank, other, screen.take_left(math.inf), now + _HOLD)
+        if stream == "display":
+            self._feed_displays(rank, data, now)
+        else:
+            self._queue(rank, stream, self._screens[rank][stream].write(data, now), now + _HOLD)
 
     def add_ending(self, rank: int, ended: Ended) -> None:
         """Keep the value or the error that a rank's cell ended with."""
@@ -66,37 +82,17 @@ class Output:
     def fold(self, speakers: Collection[int], everything: bool = False) -> None:
         """Let go of the lines that all `speakers` have printed, or that have waited long enough.
 
-        With `everything`, nothing is held back, and the values of cells follow the lines.
+        With `everything`, only their bars are held back, and the values of cells follow the lines.
         """
-        if everything:
-            for rank, stream in list(self._partial):
-                self.feed(rank, stream, b"\n")
-        overdue = math.inf if everything else time.monotonic() - _HOLD
-        for stream in self._pending:
-            self._fold(stream, set(speakers), overdue)
+        now = time.monotonic()
+        for rank, screens in enumerate(self._screens):
+            for stream, screen in screens.items():
+                lines = screen.take_left(math.inf if everything else now - _HOLD)
+                lines += screen.take_unfinished(bars=rank not in speakers) if everything else []
+                self._queue(rank, stream, lines, now + _HOLD)
+        self._fold(set(speakers), math.inf if everything else now)
         if everything:
             self._emit_values()
-
-    def _fold(self, stream: str, speakers: set[int], overdue: float) -> None:
-        turns: Counter[int] = Counter()
-        while queues := {rank: queue for rank, queue in enumerate(self._pending[stream]) if queue}:
-            heads: dict[bytes, list[int]] = {}
-            for rank, queue in queues.items():
-                heads.setdefault(queue[0][1], []).append(rank)
-            complete = len(heads) == 1 and queues.keys() >= speakers
-            if not complete and all(queue[0][0] > overdue for queue in queues.values()):
-                return
-            line = _first(heads, queues, turns)
-            turns.update(heads[line])
-            for rank in heads[line]:
-                queues[rank].popleft()
-            self._emit(stream, heads[line], _decode(line))
-
-    def _emit_values(self) -> None:
-        values, self._values = self._values, {}
-        for text in dict.fromkeys(values[rank] for rank in sorted(values)):
-            for line in text.splitlines():
-                self._emit("stdout", [rank for rank in values if values[rank] == text], line)
 
     def take_failures(self) -> dict[int, Failure]:
         """The errors that no caller has shown yet, by rank."""
@@ -107,46 +103,95 @@ class Output:
         """The lines that no caller has shown yet, and how many were dropped before them."""
         lines, dropped = list(self._unshown), self._dropped
         self._unshown.clear()
-        self._dropped = 0
+        self._dropped = self._display_bytes = 0
         return lines, dropped
 
     def clear(self) -> None:
         self.take()
         self.recent.clear()
 
-    def _emit(self, stream: str, ranks: list[int], text: str) -> None:
-        line = Line(stream, f"[{ranges(ranks)}] {text}")
+    def _feed_displays(self, rank: int, data: bytes, now: float) -> None:
+        partial = self._partial_displays[rank]
+        partial += data
+        if b"\n" not in data:
+            return
+        *lines, self._partial_displays[rank] = partial.split(b"\n")
+        for line in map(bytes, lines):
+            if self._display_bytes + len(line) > _MOST_DISPLAY_BYTES:
+                self._dropped += 1
+                continue
+            self._display_bytes += len(line)
+            has_twins = Display.decode(line).display_id is None
+            self._queue(rank, "display", [line], now + _HOLD_DISPLAY * has_twins)
+
+    def _queue(self, rank: int, stream: str, lines: list[bytes], until: float) -> None:
+        pending = self._pending[rank]
+        self._dropped += max(len(pending) + len(lines) - self._share, 0)
+        pending.extend((until, (stream, line)) for line in lines[-self._share :])
+
+    def _fold(self, speakers: set[int], now: float) -> None:
+        turns: Counter[int] = Counter()
+        while queues := {rank: queue for rank, queue in enumerate(self._pending) if queue}:
+            heads: dict[_Said, list[int]] = {}
+            for rank, queue in queues.items():
+                heads.setdefault(queue[0][1], []).append(rank)
+            complete = len(heads) == 1 and queues.keys() >= speakers
+            if not complete and all(queue[0][0] > now for queue in queues.values()):
+                return
+            stream, line = said = _first(heads, queues, turns)
+            turns.update(heads[said])
+            for rank in heads[said]:
+                queues[rank].popleft()
+            if stream == "display":
+                self._emit_display(heads[said], Display.decode(line))
+            else:
+                self._emit_text(stream, heads[said], [_decode(line)])
+
+    def _emit_values(self) -> None:
+        values, self._values = self._values, {}
+        for text in dict.fromkeys(values[rank] for rank in sorted(values)):
+            ranks = [rank for rank in values if values[rank] == text]
+            self._emit_text("stdout", ranks, text.splitlines())
+
+    def _emit_display(self, ranks: list[int], display: Display) -> None:
+        lines = [_decode(line.encode(errors="replace")) for line in display.text.splitlines()]
+        if display.is_plain:
+            self._emit_text("stdout", ranks, lines)
+            return
+        label = f"[{ranges(ranks)}]"
+        text = "\n".join(f"{label} {line}" for line in lines[:_RECENT])
+        self._emit(Line("stdout", text, label, display))
+
+    def _emit_text(self, stream: str, ranks: list[int], lines: list[str]) -> None:
+        for line in lines:
+            self._emit(Line(stream, f"[{ranges(ranks)}] {line}"))
+
+    def _emit(self, line: Line) -> None:
         self._dropped += len(self._unshown) == self._unshown.maxlen
         self._unshown.append(line)
-        self.recent.append(line)
+        self.recent.extend(line.text.split("\n") if line.text else ())
 
 
-def _first(
-    heads: dict[bytes, list[int]],
-    queues: dict[int, _Queue],
-    turns: Counter[int],
-) -> bytes:
+def _first(heads: dict[_Said, list[int]], queues: dict[int, _Queue], turns: Counter[int]) -> _Said:
     """The oldest line, unless another rank is about to come to it. At a tie, ranks take turns."""
     if len(heads) == 1:
         return next(iter(heads))
     later = {
-        line
+        said
         for queue in queues.values()
-        for _, line in islice(queue, 1, _LOOKAHEAD)
-        if line != queue[0][1]
+        for _, said in islice(queue, 1, _LOOKAHEAD)
+        if said != queue[0][1]
     }
-    ready = {line: heads[line][0] for line in heads.keys() - later or heads}
+    ready = {said: heads[said][0] for said in heads.keys() - later or heads}
     oldest = min(queues[rank][0][0] for rank in ready.values())
-    tied = [line for line, rank in ready.items() if queues[rank][0][0] < oldest + _TIE]
-    return min(tied, key=lambda line: (turns[ready[line]], ready[line]))
-
-
-def _final(line: bytes) -> bytes:
-    """What a terminal would be left showing."""
-    line = line.rstrip(b"\r")
-    return line[line.rfind(b"\r") + 1 :][: _LONGEST_LINE + 1]
+    tied = [
+        said
+        for said, rank in ready.items()
+        if queues[rank][0][0] < oldest + (_HOLD_DISPLAY / 2 if said[0] == "display" else _TIE)
+    ]
+    return min(tied, key=lambda said: (turns[ready[said]], ready[said]))
 
 
 def _decode(line: bytes) -> str:
-    cut = f" … (cut at {count(_LONGEST_LINE, 'byte')})" if len(line) > _LONGEST_LINE else ""
-    return line[:_LONGEST_LINE].decode(errors="replace") + cut
+    cut = f" … (cut at {count(LONGEST_LINE, 'byte')})" if len(line) > LONGEST_LINE else ""
+    return line[:LONGEST_LINE].decode(errors="replace") + cut

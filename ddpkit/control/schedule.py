@@ -3,11 +3,10 @@
 import json
 import os
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from ddpkit.errors import ReadError
-from ddpkit.trace.storage import read_text
+from ddpkit.trace import storage
 
 FORMAT = 1
 # The World methods that a schedule may call.
@@ -39,12 +38,12 @@ class Schedule:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {"ddpkit": "schedule", "format": FORMAT} | asdict(self)
-        Path(path).write_text(json.dumps(document, indent=1), encoding="utf-8")
+        storage.save(path, json.dumps(document, indent=1))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schedule":
         try:
-            document = json.loads(read_text(path))
+            document = json.loads(storage.read_text(path))
             if document["ddpkit"] != "schedule":
                 raise ValueError(f"it holds a {document['ddpkit']}")
             if document["format"] > FORMAT:

@@ -260,7 +260,11 @@ class WorldState:
     def recent_output(self) -> list[str]:
         with self._locked():
             self._fold_output(everything=self._monitor.settled)
-            return [line.text for line in self._output.recent]
+            return list(self._output.recent)
+
+    def progress_bars(self) -> list[str]:
+        with self._locked():
+            return self._output.bars()
 
     def hang_up(self) -> None:
         """Have the ranks killed, without waiting. It takes no lock, so a finalizer may call it."""
@@ -353,7 +357,7 @@ class WorldState:
                 return
             dead = next((handle for handle in ranks if handle.dead), None)
             why = f"rank {dead.rank} {dead.unreachable}" if dead else "timed out"
-            said = "\n".join(line.text for line in self._output.recent)
+            said = "\n".join(self._output.recent)
         said = said or fork_server.final_output()
         raise RankError(f"The ranks did not start ({why}).\n{said}".strip())
 

@@ -25,7 +25,7 @@ class Foreground:
 
     def __init__(self, state: WorldState) -> None:
         self._state = state
-        self._console = Console(state)
+        self._console = _console_for(state)
 
     def settle(self, timeout: float | None = None) -> bool:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
@@ -97,6 +97,14 @@ class Foreground:
         elif new:
             kernel.show(replace(report, findings=new, warnings=[]))
         return next((f.headline for f in new if f.kind == "rank-failed" and dead), "")
+
+
+def _console_for(state: WorldState) -> Console:
+    if not kernel.in_kernel():
+        return Console(state)
+    from ddpkit.jupyter.cell_output import CellOutput  # it imports IPython
+
+    return CellOutput(state)
 
 
 def _hint_at_push(trace: Trace) -> str:

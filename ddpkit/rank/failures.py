@@ -1,5 +1,6 @@
 """Describing an exception of the user's, with ddpkit's own frames left out."""
 
+import sys
 import time
 import traceback
 
@@ -14,7 +15,7 @@ def describe_error(
     stack = tuple(
         frames.site_of(frame, line)
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__)))
-        if not frames.is_own(frame.f_code.co_filename)
+        if frames.is_shown(frame.f_code.co_filename)
     )
     report = traceback.TracebackException.from_exception(error)
     _tidy(report)
@@ -36,8 +37,10 @@ def _message(error: BaseException) -> str:
 
 
 def _tidy(report: traceback.TracebackException) -> None:
-    report.stack[:] = [entry for entry in report.stack if not frames.is_own(entry.filename)]
+    report.stack[:] = [entry for entry in report.stack if frames.is_shown(entry.filename)]
     for entry in report.stack:
+        if sys.version_info >= (3, 11) and (entry.line or "").startswith(("%", "!")):
+            entry.colno = entry.end_colno = None  # they count in the Python behind the magic
         entry.filename = frames.label(entry.filename)
     for inner in report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or ()):
         if inner is not None:

@@ -8,11 +8,14 @@ import sysconfig
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
+from typing import TypeVar
 
 import torch
 
 from ddpkit.trace import Site
 from ddpkit.wire.messages import Notebook
+
+_T = TypeVar("_T")
 
 MAIN_THREAD = threading.main_thread().ident or 0  # a fork keeps it
 
@@ -21,6 +24,8 @@ _OWN = (
     *(_PACKAGE + folder + os.sep for folder in ("journal", "rank", "trace", "wire")),
     _PACKAGE + "record.py",
 )
+_SHELL = _PACKAGE + os.path.join("rank", "process", "shell", "")
+_IPYTHON = os.path.join(os.sep, "IPython", "core", "")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
@@ -75,7 +80,16 @@ def mark_as_outdated(file: str, codes: list[CodeType]) -> str:
 
 
 def is_own(file: str) -> bool:
-    return file.startswith(_OWN)
+    return file.startswith(_OWN) and not file.startswith(_SHELL)
+
+
+def is_shown(file: str) -> bool:
+    return not is_own(file) and not is_shell(file)
+
+
+def is_shell(file: str) -> bool:
+    """Whether it carries out a magic. That can be interrupted, and is not worth showing."""
+    return file.startswith((_SHELL, "<timed ", "<magic-timeit>")) or _IPYTHON in file
 
 
 @functools.cache
@@ -91,7 +105,8 @@ def is_library(file: str) -> bool:
 def is_framework(file: str) -> bool:
     """Whether it is installed code other than torch and ddpkit, such as Lightning."""
     installed = "site-packages" in file or "dist-packages" in file
-    return installed and is_library(file) and not file.startswith((_TORCH, _PACKAGE))
+    plumbing = file.startswith((_TORCH, _PACKAGE)) or is_shell(file)
+    return installed and is_library(file) and not plumbing
 
 
 def site_of(frame: FrameType, line: int | None = None) -> Site:
@@ -115,7 +130,7 @@ def cell_frames(frame: FrameType | None) -> list[FrameType]:
 
 def visible_frames(frame: FrameType | None) -> list[FrameType]:
     """The frames of a cell, innermost first, without ddpkit's or those that ddpkit called."""
-    frames = cell_frames(frame)
+    frames = [each for each in cell_frames(frame) if not is_shell(each.f_code.co_filename)]
     own = [is_own(frame.f_code.co_filename) for frame in frames]
     inside = next((i for i, f in enumerate(frames) if not is_library(f.f_code.co_filename)), None)
     start = max((i + 1 for i, is_ours in enumerate(own[:inside]) if is_ours), default=0)
@@ -132,7 +147,7 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
     return next((f for f in cell_frames(frame) if not is_library(f.f_code.co_filename)), None)
 
 
-def enter_user_code(function: Callable[[], object]) -> object:
+def enter_user_code(function: Callable[[], _T]) -> _T:
     """The one door into the user's code, so that its frames can be told from the rank's."""
     return function()
 

@@ -137,7 +137,17 @@ class RaiseTimeout:
     early: bool  # it has yet to expire, so it is raised only if the program shortened it
 
 
-Question = Locate | Evaluate | Assign | Cancel | RaiseTimeout
+@dataclass(frozen=True)
+class Introspect:
+    """Tab or Shift+Tab in a cell. Answered with the content of Jupyter's reply, or with None."""
+
+    request: Literal["complete", "inspect"]
+    code: str
+    cursor: int
+    detail: int = 0
+
+
+Question = Locate | Evaluate | Assign | Introspect | Cancel | RaiseTimeout
 
 
 @dataclass(frozen=True)

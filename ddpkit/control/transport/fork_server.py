@@ -25,7 +25,7 @@ main(int(channel), int(parent))
 
 
 def rank_environ() -> dict[str, str]:
-    # One thread a rank is torchrun's default too. The kernel's plots are no use to a rank.
+    # One thread a rank is torchrun's default too. The kernel's way to show plots needs a shell.
     return {"OMP_NUM_THREADS": "1", **os.environ, "MPLBACKEND": "agg"}
 
 

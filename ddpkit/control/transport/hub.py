@@ -16,6 +16,7 @@ from ddpkit.wire import framing
 from ddpkit.wire.messages import Bug, Ended, Fork, ProcessEvent
 
 _CHUNK = 1 << 18
+_STREAMS = ("stdout", "stderr", "display")
 
 
 class Listener(Protocol):
@@ -66,10 +67,10 @@ class Hub:
             far_ends = []
             for _ in ranks:
                 channel, far_channel = pair()
-                out, far_out = _pipe(ours, theirs)
-                err, far_err = _pipe(ours, theirs)
-                self._connections.append(_Connection(channel, {"stdout": out, "stderr": err}))
-                far_ends.append([far_channel.fileno(), far_out, far_err])
+                near, far = zip(*(_pipe(ours, theirs) for _ in _STREAMS), strict=True)
+                pipes = dict(zip(_STREAMS, near, strict=True))
+                self._connections.append(_Connection(channel, pipes))
+                far_ends.append([far_channel.fileno(), *far])
             shared = [far_supervisor.fileno(), memory.fileno(), store.fileno()]
             fork_server.fork(replace(world, port=store.getsockname()[1]), shared, far_ends)
             self._resources = ours.pop_all()

@@ -106,7 +106,7 @@ def _calling_frames() -> list[FrameType]:
 
 def _read(stack: list[FrameType]) -> Origin:
     codes: list[object] = [frame.f_code for frame in stack]
-    stack = [frame for frame in stack if not frames.is_own(frame.f_code.co_filename)]
+    stack = [frame for frame in stack if frames.is_shown(frame.f_code.co_filename)]
     sites = [frames.site_of(frame) for frame in stack]
     users = [site for site in sites if not site.library]
     below = stack[: sites.index(users[0])] if users else stack

@@ -1,5 +1,6 @@
 """A rank's main loop, and the thread that takes its world's commands."""
 
+import bdb
 import contextlib
 import os
 import queue
@@ -62,6 +63,7 @@ class Agent:
         self._cancelled_at = 0.0
         self._put_off = 0
         sys.breakpointhook = self._stepper.breakpoint
+        bdb.Bdb.set_trace = self._stepper.breakpoint  # type: ignore[method-assign]
         sleep.on_world_clock = self._stepper.sleep
 
     def listen(self, channel: socket.socket) -> None:
@@ -158,7 +160,7 @@ class Agent:
             case m.Ask(ask_id, m.Cancel(phase)):
                 bugs.start_thread(self._status, "cancel", self._answer_cancel, ask_id, phase)
             case m.Ask(ask_id, question):
-                name = EVAL_THREAD if isinstance(question, m.Evaluate) else "assign"
+                name = "assign" if isinstance(question, m.Assign) else EVAL_THREAD
                 bugs.start_thread(self._status, name, self._answer, ask_id, question)
         if isinstance(command, m.Advance | m.Plant):
             self._interrupt_while(lambda: self._stepper.needs_tracer)
@@ -166,11 +168,14 @@ class Agent:
     def _cell_frame(self) -> FrameType | None:
         return frames.main_frame() if self._busy else None
 
-    def _answer(self, ask_id: int, question: m.Evaluate | m.Assign) -> None:
-        frame, value = frames.user_frame(self._cell_frame()), None
+    def _answer(self, ask_id: int, question: m.Evaluate | m.Assign | m.Introspect) -> None:
+        frame = frames.user_frame(self._cell_frame())
+        value: object = None
         try:
             if isinstance(question, m.Evaluate):
                 value = self._cells.evaluate(question, frame)
+            elif isinstance(question, m.Introspect):
+                value = self._cells.introspect(question)
             else:
                 self._cells.assign(question, frame)
         except BaseException as error:

@@ -8,7 +8,8 @@ import sys
 import types
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import torch
@@ -19,9 +20,13 @@ from ddpkit.rank.paths import operands
 from ddpkit.rank.paths.loading import Loader
 from ddpkit.rank.process import summary
 from ddpkit.rank.process.script import run_script
+from ddpkit.rank.process.streams import Streams
 from ddpkit.rank.process.unpickling import load_into
-from ddpkit.trace import Site
-from ddpkit.wire.messages import Assign, Evaluate, Run
+from ddpkit.trace import Site, magics
+from ddpkit.wire.messages import Assign, Evaluate, Introspect, Run
+
+if TYPE_CHECKING:
+    from ddpkit.rank.process.shell.shell import RankShell
 
 _LONGEST_REPR = 20_000
 _SUMMARIES: dict[str, Callable[[Any], object]] = {
@@ -34,12 +39,23 @@ _SUMMARIES: dict[str, Callable[[Any], object]] = {
 class Cells:
     """The namespace of a rank, and the cells and expressions that run in it."""
 
-    def __init__(self, rank: int, world_size: int, device: torch.device, loader: Loader) -> None:
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        device: torch.device,
+        loader: Loader,
+        streams: Streams,
+        scratch: str,
+    ) -> None:
         self._loader = loader
+        self._streams = streams
+        self._scratch = Path(scratch)
+        self._shell: RankShell | None = None
         # As the real __main__, so that pickle finds the classes that cells define.
-        module = sys.modules["__main__"] = types.ModuleType("__main__")
+        self._main = sys.modules["__main__"] = types.ModuleType("__main__")
         self._identity = {"rank": rank, "world_size": world_size}
-        self.namespace: dict[str, Any] = module.__dict__
+        self.namespace: dict[str, Any] = self._main.__dict__
         self.namespace.update(
             self._identity,
             device=device,
@@ -48,22 +64,39 @@ class Cells:
         )
         self.namespace["ddpkit"] = sys.modules["ddpkit"]
 
+    def start_shell(self) -> "RankShell":
+        """IPython, for cells. A script runs without it."""
+        if self._shell is None:
+            from ddpkit.rank.process.shell.shell import RankShell
+
+            rank = self._identity["rank"]
+            self._shell = RankShell.start(self._main, self._streams.display, self._scratch, rank)
+        return self._shell
+
     def run(self, cell: Run) -> tuple[str | None, Site | None]:
-        """Run a cell, and give the repr of its last expression and the line where it ends."""
+        """Run a cell, and give the text of its last expression and the line where it ends."""
         if cell.script is not None:
             return None, run_script(cell.script, self.namespace, self._loader)
-        if cell.function is not None:
-            function = self._load(cell.function)
-            value = frames.enter_user_code(partial(function, **self._arguments(function)))
-            end = _last_line(function)
-        else:
-            assert cell.source is not None
-            value, end = self._execute(cell.source, cell.file)
-        if value is None:
-            return None, end
-        self.namespace["_"] = value
-        shown = str(frames.enter_user_code(partial(repr, value)))
-        return shown if len(shown) <= _LONGEST_REPR else shown[:_LONGEST_REPR] + " …", end
+        shell = self.start_shell()
+        with shell.running(cell.cell, cell.source or ""):
+            if cell.source is None:
+                value, end = self._call(cell.function)
+            elif magics.is_timed(cell.source):
+                value, end = shell.timed(partial(self._execute, cell.source, cell.file))
+            else:
+                value, end = self._execute(cell.source, cell.file)
+            if value is None:
+                return None, end
+            self.namespace["_"] = value
+            return frames.enter_user_code(partial(shell.show, value, _LONGEST_REPR)), end
+
+    def introspect(self, question: Introspect) -> dict[str, Any] | None:
+        """None on a rank that has run only a script."""
+        if self._shell is None:
+            return None
+        from ddpkit.rank.process.shell import introspection
+
+        return introspection.answer(self._shell, question)
 
     def evaluate(self, request: Evaluate, frame: types.FrameType | None) -> bytes:
         # One dict, because a comprehension would not see separate locals.
@@ -97,8 +130,14 @@ class Cells:
             else:
                 frame.f_globals[name] = value
 
+    def _call(self, pickled: bytes | None) -> tuple[object, Site | None]:
+        assert pickled is not None
+        function = self._load(pickled)
+        value = frames.enter_user_code(partial(function, **self._arguments(function)))
+        return value, _last_line(function)
+
     def _execute(self, source: str, file: str) -> tuple[object, Site | None]:
-        tree = ast.parse(source, file)
+        tree = ast.parse(magics.as_python(source), file)
         last = tree.body[-1] if tree.body else None
         expression = None
         if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import traceback
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import NoReturn
 
 import torch
@@ -116,18 +117,24 @@ class _Server:
         for descriptor in inboxes + outboxes:
             os.set_blocking(descriptor, False)
 
+        if world.join:  # its ranks will run cells, and can share this
+            import_module("ddpkit.rank.process.shell.shell")
+            gc.freeze()
+
         for rank, inbox in enumerate(inboxes):
-            channel, stdout, stderr = framing.receive(self._channel)[1]
+            channel, stdout, stderr, displays = framing.receive(self._channel)[1]
             if (pid := os.fork()) == 0:
                 unused = inboxes[rank + 1 :] + [listener] * (rank != 0)
                 store = listener if rank == 0 else None
-                own = Descriptors(channel, stdout, stderr, journal, store, inbox, outboxes)
+                own = Descriptors(
+                    channel, stdout, stderr, displays, journal, store, inbox, outboxes
+                )
                 self._leave_for(world, rank, own, unused, processes.scratch)
             with contextlib.suppress(OSError):  # whichever of the two is first makes the group
                 os.setpgid(pid, pid)
             processes.ranks[pid] = rank
             processes.report(ProcessEvent(rank, "started", pid))
-            _close(channel, stdout, stderr, inbox)
+            _close(channel, stdout, stderr, displays, inbox)
         _close(journal, listener, *outboxes)
 
     def _leave_for(

@@ -1,7 +1,5 @@
 """From a fresh fork to a rank that is ready for its first cell."""
 
-import faulthandler
-import io
 import multiprocessing
 import os
 import signal
@@ -22,6 +20,7 @@ from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.paths.loading import Loader, hide_probes_from_compiler
 from ddpkit.rank.process.agent import Agent
 from ddpkit.rank.process.cells import Cells
+from ddpkit.rank.process.streams import Streams
 from ddpkit.rank.process.variables import set_thread_count
 from ddpkit.rank.status import Status
 from ddpkit.wire.messages import Ended, Fork
@@ -34,6 +33,7 @@ class Descriptors:
     channel: int
     stdout: int
     stderr: int
+    displays: int
     journal: int
     listener: int | None  # for the store, which rank 0 serves
     inbox: int
@@ -47,7 +47,7 @@ def hide_from_compiler() -> None:
 
 
 def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) -> NoReturn:
-    _redirect_output(descriptors)
+    streams = Streams(descriptors.stdout, descriptors.stderr, descriptors.displays, world.join)
     _enter_environment(world, rank, scratch)
     device = torch.device("cuda", rank) if world.backend == "nccl" else torch.device("cpu")
     if device.type == "cuda":
@@ -58,13 +58,15 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
     channel = socket.socket(fileno=descriptors.channel)
     status = Status(rank, ring.Writer(ring.open_memory(descriptors.journal, rank)), channel)
     peers = PeerChannel(status, rank, descriptors.inbox, descriptors.outboxes)
-    cells = Cells(rank, world.world_size, device, Loader(status, world.find_causes))
+    loader = Loader(status, world.find_causes)
+    cells = Cells(rank, world.world_size, device, loader, streams, scratch)
     agent = Agent(world, rank, status, peers, cells)
     bugs.start_thread(status, "agent", agent.listen, channel)
 
     if descriptors.listener is not None:
         _store = _serve_store(world.port, descriptors.listener)  # while this frame lives
     if world.join:
+        cells.start_shell()
         dist.init_process_group(world.backend, timeout=NEVER)
     status.tell(Ended(cell=0))
     with bugs.reporting(status):
@@ -86,16 +88,6 @@ def _serve_store(port: int, listener: int) -> dist.TCPStore:
         return serve()
     except NotImplementedError:  # in torch 2.6, only the older server takes a socket
         return serve(use_libuv=False)
-
-
-def _redirect_output(descriptors: Descriptors) -> None:
-    """Send output to the world by descriptor, so that C++ and child processes are heard too."""
-    for name, number, pipe in ("stdout", 1, descriptors.stdout), ("stderr", 2, descriptors.stderr):
-        os.dup2(pipe, number)
-        os.close(pipe)
-        raw = io.BufferedWriter(io.FileIO(number, "w", closefd=False))
-        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True))
-    faulthandler.enable(all_threads=False)
 
 
 def _enter_environment(world: Fork, rank: int, scratch: str) -> None:

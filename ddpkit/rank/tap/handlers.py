@@ -8,6 +8,7 @@ from types import FrameType
 
 from ddpkit.rank import frames
 from ddpkit.trace.internals import C10D_FILE
+from ddpkit.trace.magics import as_python
 
 _TAKES_TIMEOUTS = re.compile(r"\b(BaseException|Exception|RuntimeError|Dist(Backend)?Error)\b")
 _SWALLOWS = re.compile(r"suppress|raises", re.IGNORECASE)  # in a context manager's name
@@ -34,7 +35,7 @@ def _blocks_around(file: str, line: int) -> list[ast.Try | ast.With]:
 @functools.cache
 def _blocks(file: str) -> list[ast.Try | ast.With]:
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        tree = ast.parse(as_python("".join(linecache.getlines(file))))
     except (SyntaxError, ValueError):  # it has been edited since it was imported
         return []
     return [node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.With)]

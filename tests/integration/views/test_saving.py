@@ -3,6 +3,8 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import pytest
+
 import ddpkit
 from ddpkit.trace import file
 from tests import samples
@@ -45,6 +47,25 @@ print(saved.diagnose().findings[0].headline)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.startswith("rank 0 was still working when the 600 s timeout"), done.stderr
+
+
+def test_only_ddpkits_own_files_are_replaced(stuck, tmp_path):
+    writers = {
+        "a.json": stuck.save,
+        "a.html": stuck.save,
+        "chrome.json": stuck.export_chrome_trace,
+        "moves.json": stuck.schedule().save,
+    }
+    notebook = '{"cells": [], "metadata": {"ddpkit": "trace"}}'
+    for name, write in writers.items():
+        (path := tmp_path / name).write_text(notebook)
+        with pytest.raises(ddpkit.UsageError, match="is not a file of ddpkit's"):
+            write(path)
+        assert path.read_text() == notebook
+        path.write_text("")
+        write(path)
+        write(path)
+        assert path.stat().st_size > len(notebook)
 
 
 class Page(HTMLParser):

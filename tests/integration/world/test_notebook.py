@@ -2,64 +2,10 @@
 
 import re
 
-import psutil
 import pytest
-from jupyter_client.manager import start_new_kernel
 
 from tests.helpers import eventually, is_gone
-
-
-class Kernel:
-    def __init__(self):
-        self.manager, self.client = start_new_kernel()
-
-    def run(self, code, on_text=lambda text: None):
-        """The cell's status, and all that it showed as text."""
-        shown = []
-
-        def collect(message):
-            content = message["content"]
-            text = content.get("text") or content.get("data", {}).get("text/plain")
-            shown.append(text or "\n".join(content.get("traceback", [])))
-            on_text(shown[-1])
-
-        reply = self.client.execute_interactive(
-            code, output_hook=collect, timeout=120, stop_on_error=False
-        )
-        self.cell = f"cell [{reply['content']['execution_count']}]"
-        return reply["content"]["status"], re.sub(r"\x1b\[[\d;]*m", "", "".join(shown))
-
-    def ok(self, code):
-        status, shown = self.run(code)
-        assert status == "ok", shown
-        return shown
-
-    def fails(self, code):
-        status, shown = self.run(code)
-        assert status == "error", shown
-        return shown
-
-    def processes(self):
-        return psutil.Process(self.manager.provisioner.pid).children(recursive=True)
-
-    def close(self):
-        self.client.stop_channels()
-        self.manager.shutdown_kernel(now=True)
-
-
-@pytest.fixture(scope="module")
-def shared():
-    kernel = Kernel()
-    kernel.ok("import ddpkit")
-    yield kernel
-    kernel.close()
-
-
-@pytest.fixture
-def kernel(shared):
-    shared.ok("world = ddpkit.spawn(3, backend='gloo')")
-    yield shared
-    shared.ok("world.close()")
+from tests.integration.world.kernel import Kernel
 
 
 def test_without_a_world_it_says_how_to_start_one(shared):

@@ -1,0 +1,1 @@
+"""IPython inside a rank: magics, rich output, completion and help. A script never loads it."""
