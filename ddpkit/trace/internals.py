@@ -8,6 +8,7 @@ DDP_FILE = "nn/parallel/distributed.py"
 JOIN_FILE = "algorithms/join.py"
 SYNC_BATCH_NORM_FILE = "nn/modules/_functions.py"
 C10D_FILE = "distributed_c10d.py"
+C10D_LOGGER_FILE = "c10d_logger.py"
 
 BACKWARD_FRAME = "_engine_run_backward"
 BUFFER_SYNC_FRAME = "_sync_buffers"

@@ -55,7 +55,7 @@ _TABLE = [
     Op("reduce_scatter_tensor_coalesced", "reduce_scatter_tensor_coalesced_", "COALESCED",
        "outputs"),
     Op("scatter", "scatter_", "SCATTER", "outputs",
-       agreed_in_dumps="outputs", wrappers="scatter_object_list", buffered=True),
+       wrappers="scatter_object_list", buffered=True),  # dumps may swap its inputs and outputs
     Op("send", "send", "SEND", "inputs", elementwise=True),
 ]
 # fmt: on

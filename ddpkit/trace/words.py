@@ -5,6 +5,18 @@ import re
 from collections.abc import Collection, Iterable
 
 _MOST_RANGES = 8
+# By Linux's numbers, since a log is often read on another system than the one that wrote it.
+SIGNALS = {
+    1: "SIGHUP",
+    2: "SIGINT",
+    4: "SIGILL",
+    6: "SIGABRT",
+    7: "SIGBUS",
+    8: "SIGFPE",
+    9: "SIGKILL",
+    11: "SIGSEGV",
+    15: "SIGTERM",
+}
 
 
 def consecutive(numbers: Iterable[int]) -> list[list[int]]:

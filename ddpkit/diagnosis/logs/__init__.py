@@ -3,25 +3,35 @@
 from dataclasses import replace
 
 from ddpkit.diagnosis import advice
-from ddpkit.diagnosis.logs.messages import (
+from ddpkit.diagnosis.logs.checks import (
     find_disagreement,
-    find_failure,
     find_missed_barrier,
-    find_startup,
-    find_symptom,
+    find_model_mismatch,
+    find_unfinished_reduction,
 )
+from ddpkit.diagnosis.logs.communicators import describe_communicators, find_in_communicators
+from ddpkit.diagnosis.logs.desync import find_desync
+from ddpkit.diagnosis.logs.failures import find_ending, find_failure, ordinary_error
+from ddpkit.diagnosis.logs.startup import find_startup
+from ddpkit.diagnosis.logs.symptoms import find_symptom
 from ddpkit.diagnosis.logs.timeouts import find_timeouts
+from ddpkit.diagnosis.logs.transport import find_transport_error
 from ddpkit.diagnosis.report import Finding, Report
 from ddpkit.trace import Trace
-from ddpkit.trace.evidence import Evidence, Exit, Run, Traceback
+from ddpkit.trace.evidence import Evidence, Run
 from ddpkit.trace.words import count
 
 # The first that applies explains the run: those that name a cause come before those that do not.
 _FINDERS = (
     find_disagreement,
+    find_unfinished_reduction,
     find_failure,
+    find_transport_error,
     find_missed_barrier,
+    find_desync,
     find_timeouts,
+    find_in_communicators,
+    find_model_mismatch,
     find_startup,
     find_symptom,
 )
@@ -36,8 +46,8 @@ def diagnose_logs(trace: Trace, beside: Report | None = None) -> Report:
     )
     findings, notes = _diagnose_runs(evidence.runs) if evidence.runs or not beside else ([], [])
     if report.findings and len(findings) == 1:
-        # Dumps show more than timeouts do, but only a log shows an exception.
-        raised = [found for found in findings if found.kind == "rank-failed" and found.culprits]
+        # Dumps show more than timeouts do, but only a log shows an error.
+        raised = [f for f in findings if f.kind == "rank-failed" and f.certainty != "unknown"]
         findings = raised + report.findings
     else:
         findings = report.findings + findings
@@ -47,8 +57,7 @@ def diagnose_logs(trace: Trace, beside: Report | None = None) -> Report:
 def _diagnose_runs(runs: tuple[Run, ...]) -> tuple[list[Finding], list[str]]:
     found = [(run, finding) for run in runs if (finding := _diagnose_run(run))]
     if not found:
-        crashed = any(run.all(Traceback) or run.all(Exit) for run in runs)
-        return [], [advice.NO_TIMEOUT_BUT_ERROR if crashed else advice.NO_TIMEOUT]
+        return _without_a_hang(runs)
     if len(found) == 1:
         return [found[0][1]], []
 
@@ -69,3 +78,13 @@ def _diagnose_runs(runs: tuple[Run, ...]) -> tuple[list[Finding], list[str]]:
 
 def _diagnose_run(run: Run) -> Finding | None:
     return next(filter(None, (find(run) for find in _FINDERS)), None)
+
+
+def _without_a_hang(runs: tuple[Run, ...]) -> tuple[list[Finding], list[str]]:
+    """One node's failure ends the others too, so only the first of such endings is told."""
+    for run in runs:
+        if ending := find_ending(run):
+            return [ending], []
+        if note := ordinary_error(run) or describe_communicators(run):
+            return [], [note]
+    return [], [advice.NO_TIMEOUT]

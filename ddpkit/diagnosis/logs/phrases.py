@@ -1,14 +1,19 @@
 """The words for what a log shows."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from ddpkit.diagnosis.report import Mark
 from ddpkit.diagnosis.votes import grouped
 from ddpkit.trace import user_callers, user_site
 from ddpkit.trace.evidence import Run, Stack, Traceback, Wait
+from ddpkit.trace.incidents import ModelMismatch
 from ddpkit.trace.issuers import Issuer
 from ddpkit.trace.stacks import in_backward, issuer_of, op_of
-from ddpkit.trace.words import count, duration, name_group, name_many
+from ddpkit.trace.words import count, duration, name_group, name_installed, name_many
+
+WARMED_UP = 100  # fewer calls may all have been small, or may all still be in the queue
+_MOST_FRAMES = 3
 
 
 def known(ranks: Iterable[int | None]) -> list[int]:
@@ -41,8 +46,10 @@ def place(wait: Wait) -> str:
     return f" ({', '.join(str(part) for part in parts if part)})" if any(parts) else ""
 
 
-def waited(wait: Wait) -> str:
-    return f"waited {duration(wait.timeout_ms / 1000)}" if wait.timeout_ms else "timed out"
+def waited(waits: Sequence[Wait]) -> str:
+    """For as long as the watchdog measured, which can be far longer than its limit."""
+    longest = max(wait.ran_ms or wait.timeout_ms or 0 for wait in waits)
+    return f"waited {duration(longest / 1000)}" if longest else "timed out"
 
 
 def queue_facts(waits: Sequence[Wait], stack: Stack) -> list[str]:
@@ -55,20 +62,61 @@ def queue_facts(waits: Sequence[Wait], stack: Stack) -> list[str]:
         sentences.append(f"One collective is stuck, with {depth} queued behind it.")
     elif depths:
         sentences.append("Nothing is queued behind it.")
-    completed = {wait.last_completed for wait in waits} - {None}
-    if completed == {-1} or first.seq == 1:
+    if first.point_to_point:
+        sentences.append("Its seq counts this rank's own sends and recvs, not any peer's.")
+    elif first.seq == 1 or {wait.last_completed for wait in waits} - {None} == {-1}:
         sentences.append("No collective had completed in this group.")
-    elif first.seq is not None and completed == {first.seq - 1}:
-        sentences.append(f"Seq {first.seq - 1} completed, which rules out a faulty set-up.")
-    elif first.seq is not None and first.seq > _WARMED_UP:
+    elif first.seq is not None and first.seq > WARMED_UP:
         sentences.append(f"{first.seq - 1:,} collectives came first, so set-up is not at fault.")
+    elif first.seq:
+        few = count(first.seq - 1, "collective")
+        sentences.append(f"Only {few} came first, which does not rule out a faulty set-up.")
+    if first.ran_ms and first.timeout_ms and first.ran_ms > 1.1 * first.timeout_ms:
+        sentences.append(
+            f"The limit was {duration(first.timeout_ms / 1000)}; the watchdog spoke late."
+        )
     if first.op == "ALLREDUCE" and first.numel_in in (None, 1) and not stack:
         size = "of one element " if first.numel_in else ""
         sentences.append(f"An ALLREDUCE {size}is also how NCCL logs a barrier.")
     return [" ".join(sentences)] if sentences else []
 
 
-_WARMED_UP = 100  # fewer calls than this could all still be in the queue
+def traceback_marks(run: Run, ranks: list[int], note: str = "") -> list[Mark]:
+    """The lines of these ranks' last tracebacks."""
+    last = {traceback.rank: traceback.stack for traceback in run.all(Traceback)}
+    lines = {rank: site for rank in ranks if (site := user_site(last.get(rank, ())))}
+    return [
+        Mark(
+            ranks=side,
+            site=lines[side[0]],
+            op=op_of(last[side[0]]),
+            note=note,
+            callers=user_callers(last[side[0]]),
+        )
+        for side in reversed(grouped(lines, lambda rank: (lines[rank].file, lines[rank].line)))
+    ]
+
+
+def by_product(error: ModelMismatch) -> str:
+    return (
+        f'DDP\'s "inconsistent {error.peer_count} params" is usually a by-product: the all_gather '
+        "that compares the models never finished, so it does not show that they differ."
+    )
+
+
+def written_dumps(run: Run) -> str | None:
+    """The pattern of the dumps that the log says were written."""
+    return next((f"{symptom.detail}*" for symptom in run.symptoms("dumped")), None)
+
+
+def issued_from(stack: Stack) -> list[str]:
+    """The frames of a framework's between torch and the user's line, which no mark shows."""
+    frames = [
+        f"{site.function} ({name_installed(site.file)}:{site.line})"
+        for site in takewhile(lambda site: site.library, stack)
+        if "/torch/" not in site.file or "/fsdp/" in site.file or "/checkpoint/" in site.file
+    ]
+    return [f"The call came from {', called by '.join(frames[:_MOST_FRAMES])}."] if frames else []
 
 
 class Stacks:

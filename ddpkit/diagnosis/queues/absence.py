@@ -4,6 +4,7 @@ A live world waits for such a call to finish or time out. A recording or a dump 
 each of its waits needs an answer: who had not come, or what is missing to tell.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from ddpkit.diagnosis import advice, lessons
@@ -36,7 +37,31 @@ def find_absent(waits: Waits, explained: set[int]) -> list[Finding]:
     for same in grouped(sides, lambda side: _away(waits, side)):
         if away := [waits.ranks[rank] for rank in sorted(_away(waits, same[0]))]:
             findings.append(_timed_out_for(waits, sides, away) or _absent(waits, same[0], away))
-    return findings
+    return _as_one(findings) if waits.trace.origin == "dump" else findings
+
+
+def _as_one(findings: list[Finding]) -> list[Finding]:
+    """In dumps all absences look alike, so those with a culprit are told together."""
+    blamed = [finding for finding in findings if finding.culprits]
+    if not blamed:
+        return findings
+    first = max(blamed, key=lambda finding: len(finding.culprits))
+    culprits = {rank for finding in blamed for rank in finding.culprits}
+    others = [finding for finding in blamed if not set(finding.culprits) <= set(first.culprits)]
+    waiting = {rank for finding in blamed for rank in finding.waiting}
+    rest = [finding for finding in findings if not waiting.issuperset(finding.waiting)]
+    together = replace(first, culprits=sorted(culprits), waiting=sorted(waiting - culprits))
+    if others:
+        they = name_many(culprits)
+        together = replace(
+            together,
+            headline=f"{they} had not issued the calls that their peers wait in",
+            sites=[mark for finding in (first, *others) for mark in finding.sites],
+            seen=[f"{finding.headline}." for finding in (first, *others[:3])] + first.seen[-1:],
+            likely=advice.ranked(_causes_in_dumps(sorted(culprits), "their peers")),
+            help=_read_last_output(culprits),
+        )
+    return [together, *rest]
 
 
 def find_unexplained(waits: Waits) -> list[Finding]:
@@ -110,13 +135,9 @@ def _absent(waits: Waits, side: Side, away: list[RankSnapshot]) -> Finding:
     else:
         # With calls alone, a rank that is late looks like one that has rightly finished.
         blamed = len(ranks) <= len(waiting)
-        causes = [
-            f"{they_were} slow or stuck after the last call shown. A stack says which.",
-            f"{name_many(ranks)} had finished or failed, or {name_many(callers)} made a call too "
-            "many: uneven data, or a branch on the rank. Then no timeout is long enough.",
-        ]
+        causes = _causes_in_dumps(ranks, name_many(callers))
         likely = advice.ranked(causes if blamed else causes[::-1])
-        next_step = f"read what {name_many(ranks)} printed last. {advice.STACKS}"
+        next_step = _read_last_output(ranks)
         if call.state == "failed":
             seen.append(
                 "Gloo has retired the call, as it does after a timeout. In a healthy job, dumps "
@@ -124,6 +145,8 @@ def _absent(waits: Waits, side: Side, away: list[RankSnapshot]) -> Finding:
             )
         seen.append("Dumps show neither what a rank did between calls nor whether it came later.")
 
+    # The lesson on slow work is about rank 0's, and says little of any other rank.
+    lesson = (lessons.RANK0_VALIDATION if ranks == [0] else "") if blamed else lessons.PAIRING
     wanted = "the matching call" if call.point_to_point else "it"
     finding = _waiting_in(waits, side, f"{name_many(ranks)} had not issued {wanted}")
     return replace(
@@ -134,8 +157,21 @@ def _absent(waits: Waits, side: Side, away: list[RankSnapshot]) -> Finding:
         sites=[*_last_seen(away), *finding.sites],
         seen=seen,
         likely=likely,
-        help=f"{next_step} {lessons.RANK0_VALIDATION if blamed else lessons.PAIRING}",
+        help=advice.steps(next_step, lesson),
     )
+
+
+def _causes_in_dumps(absent: list[int], callers: str) -> list[str]:
+    return [
+        f"{name_many(absent, 'was', 'were')} slow or stuck after the last call shown. A stack says "
+        "which.",
+        f"{name_many(absent)} had finished or failed, or {callers} made a call too "
+        "many: uneven data, or a branch on the rank. Then no timeout is long enough.",
+    ]
+
+
+def _read_last_output(ranks: Collection[int]) -> str:
+    return f"read what {name_many(ranks)} printed last. {advice.STACKS}"
 
 
 def _last_seen(away: list[RankSnapshot]) -> list[Mark]:

@@ -50,8 +50,8 @@ def _hazards(calls: list[Collective]) -> Iterator[tuple[WarningKind, str, str]]:
         return  # it stands in for other ranks' calls by design
     if first.op.endswith("barrier"):
         return  # it moves no data, and "rank 0 first" pairs two lines on purpose
-    lines = {(call.site, call.callers) for call in calls if call.site}
-    if not first.point_to_point and len(lines) > 1:
+    lines = [(call.site, call.callers) for call in calls if call.site]
+    if not first.point_to_point and any(line != lines[0] for line in lines):
         yield (
             "different-lines",
             f"{first.op} paired up from different lines",

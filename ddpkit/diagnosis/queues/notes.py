@@ -46,8 +46,14 @@ def _describe_dumps(waits: Waits, any_finding: bool) -> str:
     note = f"Read the dumps of {name_many(dumped)}."
     if waits.unrecorded:
         note += f" There is none for {name_many(waits.unrecorded)}."
-    if not any_finding:
-        calls = sum(len(rank.collectives) for rank in waits.ranks)
+    calls = sum(len(rank.collectives) for rank in waits.ranks)
+    if not calls and not any(rank.dropped or rank.last_seq for rank in waits.ranks):
+        note += (
+            " They hold no calls, so they show nothing either way. The recorder was off "
+            "(TORCH_NCCL_TRACE_BUFFER_SIZE=2000 turns it on), no collective had been issued, or "
+            "they are another back end's."
+        )
+    elif not any_finding:
         note += f" None of their {count(calls, 'call')} is unfinished or mismatched."
         if waits.trace.backend in (None, "gloo"):
             note += " Gloo records no send or recv, and marks a call that timed out as finished."

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ddpkit.diagnosis.queues.absence import find_absent, find_unexplained
+from ddpkit.diagnosis.queues.behind import find_behind
 from ddpkit.diagnosis.queues.deadlock import find_assumed_cycles, find_cycles, find_missing
 from ddpkit.diagnosis.queues.failure import find_failures
 from ddpkit.diagnosis.queues.mismatch import find_mismatches
@@ -65,6 +66,8 @@ def _with_open_waits(waits: Waits, findings: list[Finding]) -> list[Finding]:
 
     # The back end's errors follow from a cause, unless nothing else explains them.
     proofs = [finding for finding in findings if not is_echo(finding)] or find_assumed_cycles(waits)
+    if not proofs and (behind := find_behind(waits)):
+        return behind
     absences = find_absent(waits, _involved(proofs))[:_MOST_OPEN_WAITS]
     return proofs + absences or find_unexplained(waits)[:_MOST_OPEN_WAITS] or findings
 

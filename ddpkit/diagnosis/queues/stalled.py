@@ -13,8 +13,12 @@ def stalled(waits: Waits, side: Side) -> Finding:
     """The finding for `side`, the calls that are unfinished although no member is absent."""
     call, origin = side[0], waits.trace.origin
     calls = waits.calls[position(call)]
+    # A dump may have left out the calls that are finished.
+    members = ranks_of(calls) if call.point_to_point else waits.groups[call.group]
     behind = earlier_in_other_queues(waits, side)
     causes = [*behind, "the network or a GPU failed, or an earlier kernel never ended."]
+    if call.seq == 1 and waits.trace.backend != "gloo":
+        causes.insert(len(behind), advice.SET_UP)
     if origin == "dump":
         causes.append("the ranks disagree on the root or the splits, which dumps do not record.")
     if call.timed_out:
@@ -28,8 +32,8 @@ def stalled(waits: Waits, side: Side) -> Finding:
     return Finding(
         kind="stalled-collective",
         certainty="unknown" if unsure else "likely",
-        headline=f"{name_many(ranks_of(calls))} all issued {describe(call)}, and it is unfinished "
-        f"on {name_many(ranks_of(side))}{lasted} ({place(call)})",
+        headline=f"{name_many(members, 'issued', 'all issued')} {describe(call)}, and it is "
+        f"unfinished on {name_many(ranks_of(side))}{lasted} ({place(call)})",
         group=call.group,
         seq=call.seq,
         waiting=ranks_of(side),
@@ -38,5 +42,7 @@ def stalled(waits: Waits, side: Side) -> Finding:
         likely=advice.ranked(causes),
         help="run the same collective alone on the same machines."
         if waits.trace.backend == "gloo"
+        else advice.TEST_SET_UP
+        if call.seq == 1
         else advice.TEST_TRANSPORT,
     )

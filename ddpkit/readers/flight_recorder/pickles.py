@@ -1,118 +1,112 @@
 """Reads a pickle that holds only plain data.
 
-The standard unpickler is unsafe even with `find_class` refused: nine bytes make it allocate
-gigabytes for its memo, and a deeply nested tuple as a key overflows the C stack. This one has no
-instruction that imports or calls anything, and it hashes only strings and numbers.
+The standard unpickler is fast, but unsafe even with `find_class` refused: nine bytes make it
+allocate gigabytes for its memo, and a deeply nested tuple as a key overflows the C stack. So it is
+given only a stream whose every instruction has been checked, and whose tuples cannot be keys.
 """
 
-import pickletools
-import struct
-from collections.abc import Callable
-from typing import Any, TypeVar
+import io
+import pickle
+import re
+from typing import NoReturn
 
 from ddpkit.errors import ReadError
 
-T = TypeVar("T")
-_CODE = {op.name: ord(op.code) for op in pickletools.opcodes}
+
+def _any_of(*codes: bytes) -> bytes:
+    return b"[%b]" % re.escape(b"".join(codes))
 
 
-def _table(**meanings: T) -> dict[int, T]:
-    return {_CODE[name]: meaning for name, meaning in meanings.items()}
-
-
-# The width in bytes of each instruction's unsigned argument.
-_GET = _table(BINGET=1, LONG_BINGET=4)
-_PUT = _table(BINPUT=1, LONG_BINPUT=4)
-_UNSIGNED = _table(BININT1=1, BININT2=2)
-_TEXT = _table(SHORT_BINUNICODE=1, BINUNICODE=4)
-_IGNORED = _table(PROTO=1, FRAME=8)
-
-_FRESH: dict[int, Callable[[], object]] = _table(
-    EMPTY_LIST=list,
-    EMPTY_DICT=dict,
-    EMPTY_TUPLE=tuple,
-    NONE=lambda: None,
-    NEWTRUE=lambda: True,
-    NEWFALSE=bool,
+# Instructions that are harmless whatever their argument, the commonest first. The repetition is
+# bounded because the matcher keeps some memory for each.
+_HARMLESS = re.compile(
+    b"(?:%b){0,4096}"
+    % b"|".join(
+        [
+            _any_of(pickle.BINGET, pickle.BININT1, pickle.BINPUT, pickle.PROTO) + b".",
+            _any_of(
+                *(pickle.MARK, pickle.EMPTY_LIST, pickle.EMPTY_DICT, pickle.EMPTY_TUPLE),
+                *(pickle.APPEND, pickle.APPENDS, pickle.SETITEM, pickle.SETITEMS),
+                *(pickle.NONE, pickle.NEWTRUE, pickle.NEWFALSE, pickle.MEMOIZE),
+            ),
+            pickle.BININT2 + b"..",
+            _any_of(pickle.BININT, pickle.LONG_BINGET) + b"....",
+            pickle.LONG_BINPUT + b"..[\0-\x07]\0",
+            pickle.BINFLOAT + b".{8}",
+            pickle.LONG1 + b"\x08.{8}",
+        ]
+    ),
+    re.DOTALL,
 )
-_TAKES = _table(APPEND=1, SETITEM=2, TUPLE1=1, TUPLE2=2, TUPLE3=3)
-_FILLS = _table(APPEND=list, APPENDS=list, SETITEM=dict, SETITEMS=dict)
-_TO_MARK = _table(APPENDS=None, SETITEMS=None, TUPLE=None)
-_IMPORTS = _table(GLOBAL=0, STACK_GLOBAL=0, INST=0, EXT1=0, EXT2=0, EXT4=0, REDUCE=0, BINPERSID=0)
-_MARK, _STOP, _MEMOIZE = _CODE["MARK"], _CODE["STOP"], _CODE["MEMOIZE"]
-_BININT, _LONG1, _BINFLOAT = _CODE["BININT"], _CODE["LONG1"], _CODE["BINFLOAT"]
+# Those that are followed by a length, and its width in bytes.
+_SIZED = {pickle.BINUNICODE: 4, pickle.SHORT_BINUNICODE: 1, pickle.LONG1: 1}
+_TUPLES = {pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3}
+_IMPORTS = {
+    *(pickle.GLOBAL, pickle.STACK_GLOBAL, pickle.INST, pickle.REDUCE, pickle.BINPERSID),
+    *(pickle.EXT1, pickle.EXT2, pickle.EXT4),
+}
+_DAMAGED = "the pickle is damaged or cut short"
+_NAMES_A_GLOBAL = (
+    "refused: the pickle names a global, so loading it could run code. "
+    "A Flight Recorder dump holds only plain data"
+)
+
+
+class _UnhashableTuple(tuple[object, ...]):
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+
+class _Unpickler(pickle.Unpickler):
+    persistent_load = staticmethod(_UnhashableTuple)
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise ReadError(_NAMES_A_GLOBAL)
 
 
 def load_plain(data: bytes) -> object:
+    stream = io.BytesIO(_checked(data))
     try:
-        return _load(data)
-    except (IndexError, KeyError, UnicodeDecodeError, struct.error):
-        raise ReadError("the pickle is damaged or cut short") from None
+        # Without a buffer to peek into, the unpickler would call `read` for every instruction.
+        return _Unpickler(io.BufferedReader(stream, 1 << 16)).load()
+    except TypeError:
+        raise ReadError("the pickle has keys that no Flight Recorder dump has") from None
+    except (pickle.UnpicklingError, AttributeError, EOFError, LookupError, ValueError):
+        raise ReadError(_DAMAGED) from None
 
 
-def _load(data: bytes) -> object:
-    stack: list[Any] = []
-    marks: list[int] = []
-    memo: dict[int, Any] = {}
-    at = 0
-    while (code := data[at]) != _STOP:
-        at += 1
-        if width := _GET.get(code):
-            stack.append(memo[int.from_bytes(data[at : at + width], "little")])
-        elif width := _UNSIGNED.get(code):
-            stack.append(int.from_bytes(data[at : at + width], "little"))
-        elif width := _PUT.get(code):
-            memo[int.from_bytes(data[at : at + width], "little")] = stack[-1]
-        elif code == _MARK:
-            marks.append(len(stack))
-        elif code in _FRESH:
-            stack.append(_FRESH[code]())
-        elif code in _TO_MARK or code in _TAKES:
-            _gather(stack, marks.pop() if code in _TO_MARK else len(stack) - _TAKES[code], code)
-        elif code == _MEMOIZE:
-            memo[len(memo)] = stack[-1]
-        else:
-            width = _read_sized(stack, data, at, code)
-        at += width or 0
-    return stack[-1]
+def _checked(data: bytes) -> bytes:
+    """The same instructions less their framing, with each tuple passed to `persistent_load`."""
+    pieces, copied, at = [], 0, 0
+    while True:
+        run = _HARMLESS.match(data, at)
+        assert run is not None
+        start, at = at, run.end()
+        code = data[at : at + 1]
+        if code in _TUPLES:
+            at += 1
+            pieces += [data[copied:at], pickle.BINPERSID]
+            copied = at
+        elif width := _SIZED.get(code):
+            at += 1 + width + int.from_bytes(data[at + 1 : at + 1 + width], "little")
+        elif code == pickle.STOP:
+            return b"".join([*pieces, data[copied : at + 1]])
+        elif code == pickle.FRAME:
+            pieces.append(data[copied:at])
+            copied = at = at + 9
+        elif code == pickle.LONG_BINPUT:
+            if int.from_bytes(data[at + 1 : at + 5], "little") > at:
+                raise ReadError("it is not a Flight Recorder dump: its pickle's memo is too large")
+            at += 5
+        elif at <= start:
+            raise _refusal(code)
+        if at >= len(data):
+            raise ReadError(_DAMAGED)
 
 
-def _gather(stack: list[Any], start: int, code: int) -> None:
-    items = stack[start:]
-    del stack[start:]
-    kind = _FILLS.get(code)
-    if kind is None:
-        stack.append(tuple(items))
-    elif type(stack[-1]) is not kind:
-        raise KeyError(code)
-    elif kind is list:
-        stack[-1] += items
-    elif {str, int}.issuperset(map(type, items[::2])):
-        stack[-1].update(zip(items[::2], items[1::2], strict=False))
-    else:
-        raise ReadError("the pickle has keys that no Flight Recorder dump has")
-
-
-def _read_sized(stack: list[Any], data: bytes, at: int, code: int) -> int:
-    """Runs one of the rarer instructions, and returns how many bytes it took."""
-    if width := _TEXT.get(code):
-        end = at + width + int.from_bytes(data[at : at + width], "little")
-        stack.append(data[at + width : end].decode())
-        return end - at
-    if code == _BININT:
-        stack.append(struct.unpack_from("<i", data, at)[0])
-        return 4
-    if code == _LONG1:
-        stack.append(int.from_bytes(data[at + 1 : at + 1 + data[at]], "little", signed=True))
-        return 1 + data[at]
-    if code == _BINFLOAT:
-        stack.append(struct.unpack_from(">d", data, at)[0])
-        return 8
-    if code in _IGNORED:
-        return _IGNORED[code]
+def _refusal(code: bytes) -> ReadError:
     if code in _IMPORTS:
-        raise ReadError(
-            "refused: the pickle names a global, so loading it could run code. "
-            "A Flight Recorder dump holds only plain data"
-        )
-    raise ReadError("the pickle is damaged, or holds more than a Flight Recorder dump's plain data")
+        return ReadError(_NAMES_A_GLOBAL)
+    return ReadError(
+        "the pickle is damaged, or holds more than a Flight Recorder dump's plain data"
+    )

@@ -1,16 +1,21 @@
 """Builds the Trace of a job from its ranks' dumps."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ddpkit.readers import limits
 from ddpkit.readers.flight_recorder.dump import Dump
+from ddpkit.readers.flight_recorder.transfers import Transfers
 from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Trace
 from ddpkit.trace.storage import read_text
 
 _MOST_SOURCE_BYTES = 1 << 20
+_UNDECIDED = (
+    "This back end marks a batch of sends and recvs as retired when it is issued, and these dumps "
+    "do not reach back far enough to pair them by count. A hung batch would not show."
+)
 
 
 def trace_of_dumps(dumps: Mapping[int, Dump], logs: Trace) -> Trace:
@@ -33,12 +38,14 @@ def trace_of_dumps(dumps: Mapping[int, Dump], logs: Trace) -> Trace:
     groups[DEFAULT_GROUP] = everyone
     guessed = [n for n in users if n not in listed and sizes.get(n) != len(groups[n])]
 
+    dumps = _with_unlisted_calls(dumps, groups)
+    transfers = Transfers(dumps, groups)
     issued_by_all = {
         name: min((dumps[m].last_seq.get(name, 0) for m in members if m in dumps), default=0)
         for name, members in groups.items()
     }
     ranks = tuple(
-        _dumped_rank(dumps[rank], groups, issued_by_all)
+        _dumped_rank(dumps[rank], transfers.by_rank[rank], issued_by_all)
         if rank in dumps
         else RankSnapshot.unrecorded(rank)
         for rank in everyone
@@ -54,24 +61,48 @@ def trace_of_dumps(dumps: Mapping[int, Dump], logs: Trace) -> Trace:
         evidence=replace(
             logs.evidence,
             dumped=tuple(sorted(dumps)),
+            notes=(*logs.evidence.notes, *[_UNDECIDED] * transfers.undecided),
             guessed_groups=tuple(name for name in guessed if name != DEFAULT_GROUP),
         ),
     )
 
 
+def _with_unlisted_calls(
+    dumps: Mapping[int, Dump], groups: Mapping[str, Sequence[int]]
+) -> Mapping[int, Dump]:
+    """A dump of only the active calls has no entry for a group in which its rank is done.
+
+    Its counters still say how far it came, but under an id of its own. That is taken to be a
+    peer's id for the group only if the counter falls among the calls that the peer has open.
+    """
+    open_calls: dict[str, tuple[int, range]] = {}
+    for dump in dumps.values():
+        queue = [call for call in dump.calls if call.seq is not None and call.unfinished]
+        for group, oldest in {call.group: call.seq or 0 for call in reversed(queue)}.items():
+            seqs = range(oldest, dump.last_seq[group] + 1)
+            open_calls.setdefault(group, (dump.group_ids[group], seqs))
+
+    found: dict[int, dict[str, int]] = defaultdict(dict)
+    for group, (group_id, seqs) in open_calls.items():
+        for dump in (dumps[member] for member in groups[group] if member in dumps):
+            is_free = group not in dump.last_seq and group_id not in dump.group_ids.values()
+            if is_free and (seq := dump.last_completed.get(group_id, 0)) in seqs:
+                found[dump.rank][group] = seq
+    return {r: replace(dump, last_seq=dump.last_seq | found[r]) for r, dump in dumps.items()}
+
+
 def _dumped_rank(
-    dump: Dump, groups: Mapping[str, Sequence[int]], issued_by_all: Mapping[str, int]
+    dump: Dump, transfers: list[Collective], issued_by_all: Mapping[str, int]
 ) -> RankSnapshot:
-    turns: Counter[object] = Counter()
-    calls = []
-    for call in dump.calls:
-        if call.seq is not None:
-            timed_out = call.seq > issued_by_all[call.group] and _may_have_timed_out(call, dump)
-            calls.append(replace(call, state="failed") if timed_out else call)
-        # Earlier sends may have left the ring, so only unfinished ones can be paired by turn.
-        elif call.unfinished and call.peer is not None and call.peer < len(groups[call.group]):
-            turns[channel := (call.group, call.op, call.peer)] += 1
-            calls.append(replace(call, peer=groups[call.group][call.peer], turn=turns[channel]))
+    calls = [
+        replace(call, state="failed")
+        if call.seq > issued_by_all[call.group] and _may_have_timed_out(call, dump)
+        else call
+        for call in dump.calls
+        if call.seq is not None
+    ]
+    if transfers:
+        calls = sorted(calls + transfers, key=lambda call: call.id)
     head = next((call for call in calls if call.state != "finished"), None)
     return RankSnapshot(
         rank=dump.rank,

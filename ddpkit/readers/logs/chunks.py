@@ -8,33 +8,50 @@ from __future__ import annotations
 
 import json
 import re
+import string
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 
 # Longer than any message, so one that straddles two blocks is whole in the chunk of the first.
 _MARGIN = 4096
-# Up to here everything is searched. Beyond it, only blocks that hold a clue.
+# Up to here everything is searched. Beyond it, only a block that holds a sign, and the next.
 _THOROUGH_LENGTH = 1 << 20
+# Each message has one of these in it or beside it, once all but letters and colons is taken out.
+# Every one more slows the reading of a long log by two percent.
+_SIGNS = (
+    *(b"rror:", b"imedout", b"timesout", b"collective", b"pyline", b"arrier"),
+    *(b"exitcode", b"signal", b"withreturn", b"terminatedwith", b"OMPNUM"),
+    *(b"NCCLWARN", b"cudaDev", b"byGPU"),
+)
+_NOT_IN_SIGNS = bytes(set(range(256)).difference(f"{string.ascii_letters}:".encode()))
+_NO_SPACES = dict.fromkeys(code for code in range(128) if chr(code).isspace())
 
-_ESCAPE = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|#033)\[[\d;?]{0,40}[A-Za-z]|\[\d[\d;]{0,12}m|\0")
+_ESCAPE = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|#033)\[[\d;?]{0,40}[A-Za-z]")
+_ESCAPE_STARTS = ("\x1b", "\\", "^", "#033")
+_BARE_COLOUR = re.compile(r"\[\d[\d;]{0,12}m")
+# Starting at the line break, and not at ^, lets the search skip from one line to the next.
 _PREFIX = re.compile(
-    r"""^(?:[ \t]*(?:
+    r"""\n(?:[ \t]*(?:
         >                                                       # a Markdown quote
       | \d{1,9}(?::[ ]|:(?=\[)|\t|[ ]?\|)                       # Slurm, or a line number
       | \([\w.]+[ ]pid=\d+[^)\n]{0,40}\)                        # Ray
       | \[default\d+\]: | \[\d+,\d+\]<std(?:out|err)>:          # torchrun's tee, mpirun
       | \[pod/[^\]\n]{1,200}\]                                  # kubectl --prefix
+      | (?:[\w.-]{1,60}[ ]{2,40})?\|[ ]                         # docker compose
       | \d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:?\d\d)(?:[ ]std(?:out|err)[ ][FP])?
       | std(?:out|err):
     )){1,6}""",
-    re.VERBOSE | re.MULTILINE,
+    re.VERBOSE,
 )
 # With the line break gone, its tag would seem to belong to the next line.
 _EMPTY_LINE = re.compile(r"rank\d+\]:[ ]*$", re.MULTILINE)
 _JSON_LINE = re.compile(r'^[^{\n]{0,80}(\{[ ]*".*\}),?[ ]*$', re.MULTILINE)
 _TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "text", "line", "body")
+# Where another process's message is glued to the end of a line.
+_NEXT_MESSAGE = re.compile(r"\[rank\d+\]:|\[[EWI]\d* |[EWI]\d{4} \d\d:|Traceback \(most")
+_LONGEST_LINE_START = 400
 
 
 class Chunk:
@@ -42,7 +59,7 @@ class Chunk:
 
     def __init__(self, before: str, own: str, after: str) -> None:
         parts = [_clean(part) for part in (before, own, after)]
-        first, second, third = ("".join(part.split()) for part in parts)
+        first, second, third = map(_squeezed, parts)
         self._spaced = "".join(parts)
         self.text = first + second + third
         self.own = range(len(first), len(first) + len(second))
@@ -64,6 +81,8 @@ class Chunk:
 
     def rest_of_line(self, start: int, most: int) -> str:
         """Up to the line's end, past any break that wrapping at a fixed width put in it."""
+        if start >= len(self.text):
+            return ""
         begin = self._spaced_index(start)
         column = begin - self._spaced.rfind("\n", 0, begin) - 1
         text = ""
@@ -72,6 +91,14 @@ class Chunk:
             if column + len(line) != self._wrap_width:
                 break
             column = 0
+        return " ".join(_NEXT_MESSAGE.split(text, maxsplit=1)[0].split())
+
+    def line_before(self, end: int) -> str:
+        """What stands on the same line ahead of `text[end]`, likewise."""
+        stop = self._spaced_index(end)
+        *earlier, text = self._spaced[max(0, stop - _LONGEST_LINE_START) : stop].split("\n")
+        while earlier and len(earlier[-1]) == self._wrap_width:
+            text = earlier.pop() + text
         return text
 
     @cached_property
@@ -91,23 +118,30 @@ class Chunk:
         return list(accumulate(lengths[::2], initial=0)), [*accumulate(lengths, initial=0)][::2]
 
 
-def chunks(blocks: Iterable[str], clues: Sequence[bytes]) -> Iterator[Chunk]:
+def chunks(blocks: Iterable[str]) -> Iterator[Chunk]:
     """The chunks worth searching. Looking for a few literals first is what makes this fast."""
-    before, offset = "", 0
+    previous, offset, follows_sign = "", 0, False
     for own, following in pairwise(chain(_at_line_ends(blocks), [""])):
         after = following[: following.find("\n", _MARGIN, 2 * _MARGIN) + 1 or _MARGIN]
-        squeezed = (own + after).encode().translate(None, b" \t\r\n\0>")
-        if offset < _THOROUGH_LENGTH or any(clue in squeezed for clue in clues):
-            yield Chunk(before, own, after)
-        before = own[own.rfind("\n", -2 * _MARGIN, -_MARGIN) + 1 or -_MARGIN :]
-        offset += len(own)
+        has_sign = offset < _THOROUGH_LENGTH or _has_sign(own, after)
+        if has_sign or follows_sign:
+            start = previous.rfind("\n", -2 * _MARGIN, -_MARGIN) + 1 or -_MARGIN
+            yield Chunk(previous[start:], own, after)
+        previous, offset, follows_sign = own, offset + len(own), has_sign
+
+
+def _has_sign(*parts: str) -> bool:
+    letters = b"".join(part.encode("ascii", "ignore") for part in parts)
+    letters = letters.translate(None, _NOT_IN_SIGNS)
+    # For needles this short, rfind takes half the time of `in`.
+    return any(letters.rfind(sign) >= 0 for sign in _SIGNS)
 
 
 def _at_line_ends(blocks: Iterable[str]) -> Iterator[str]:
     """The same text, cut after a line where one ends nearby, else at a space, else anywhere."""
     held = ""
     for block in blocks:
-        if len(held) > 8 * _MARGIN:
+        if len(held) > 24 * _MARGIN:
             cut = held.rfind("\n", -4 * _MARGIN) + 1 or held.rfind(" ", -_MARGIN) + 1 or len(held)
             yield held[:cut]
             held = held[cut:]
@@ -115,11 +149,24 @@ def _at_line_ends(blocks: Iterable[str]) -> Iterator[str]:
     yield held
 
 
+def _squeezed(text: str) -> str:
+    return text.translate(_NO_SPACES) if text.isascii() else "".join(text.split())
+
+
 def _clean(text: str) -> str:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if '{"' in text or '{ "' in text:
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "{" in text and ('{"' in text or '{ "' in text):
         text = _JSON_LINE.sub(_collected, text)
-    return _EMPTY_LINE.sub("", _PREFIX.sub("", _ESCAPE.sub("", text)))
+    return _EMPTY_LINE.sub("", without_prefixes(text))
+
+
+def without_prefixes(text: str) -> str:
+    """The text less its colours, and less what launchers and collectors put before each line."""
+    if any(start in text for start in _ESCAPE_STARTS):
+        text = _ESCAPE.sub("", text)
+    text = _BARE_COLOUR.sub("", text).replace("\0", "")
+    return _PREFIX.sub("\n", f"\n{text}")[1:]
 
 
 def _collected(line: re.Match[str]) -> str:

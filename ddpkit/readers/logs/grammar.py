@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
+from typing import NamedTuple
 
 from ddpkit.readers.logs.chunks import Chunk, chunks
 from ddpkit.readers.logs.tags import Tags, tags_before
 from ddpkit.trace import Site
-from ddpkit.trace.evidence import (
-    Fact,
-)
+from ddpkit.trace.evidence import Fact
+
+_LONGEST_QUOTE = 200
 
 
-@dataclass(frozen=True, slots=True)
-class Counters:
-    """The line after a watchdog's timeout, which alone names the group."""
+class Counters(NamedTuple):
+    """The line after a watchdog's timeout or error, which alone names the group."""
 
     tags: Tags
     seq: int
@@ -25,44 +26,45 @@ class Counters:
     last_completed: int
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(NamedTuple):
     rank: int | None
     site: Site
     code: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class TracebackEdge:
+class TracebackEdge(NamedTuple):
     """The first line of a traceback or, with an error, its last."""
 
     rank: int | None
     error: str | None = None
+    in_summary: bool = False  # torchrun quotes it, for the process that it has just listed
 
 
-@dataclass(frozen=True, slots=True)
-class CallStack:
+class CallStack(NamedTuple):
     tags: Tags
     stack: tuple[Site, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class SummaryEntry:
-    """In torchrun's summary: the ranks of the process whose exit code comes next."""
+class SummaryEntry(NamedTuple):
+    """In torchrun's summary: the process whose exit code comes next."""
 
-    rank: int | None
-    local_rank: int | None
+    rank: int | None = None
+    local_rank: int | None = None
+    host: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+class RootCause:
+    """In torchrun's summary: the next process is the first that it saw fail."""
+
+
 class Launch:
     """torchrun is starting its processes."""
 
 
-Message = Fact | Counters | Frame | TracebackEdge | CallStack | SummaryEntry | Launch
+Message = Fact | Counters | Frame | TracebackEdge | CallStack | SummaryEntry | RootCause | Launch
 
 
-@dataclass
+@dataclass(slots=True)
 class Hit:
     """A match, in its chunk."""
 
@@ -73,49 +75,73 @@ class Hit:
         return self.match[name]
 
     def number(self, name: str) -> int | None:
-        digits = self.match.groupdict().get(name)
+        digits = self.match[name] if name in self.match.re.groupindex else None
         return None if digits is None else int(digits)
 
-    @cached_property
     def tags(self) -> Tags:
         return tags_before(self.chunk.text, self.match.start())
 
+    def before(self, length: int) -> str:
+        start = self.match.start()
+        return self.chunk.text[max(0, start - length) : start]
+
+    def after(self, length: int) -> str:
+        end = self.match.end()
+        return self.chunk.text[end : end + length]
+
+    def quote(self, group: int | str = 0) -> str:
+        """The line as it was printed, from the start of the match or of one of its groups."""
+        return self.chunk.rest_of_line(self.match.start(group), _LONGEST_QUOTE)
+
 
 Parser = Callable[[Hit], Message | None]
+
+
+class Rule:
+    def __init__(self, clue: str, pattern: str, parse: Parser) -> None:
+        self.clue = clue.replace(" ", "")
+        self.parse = parse
+        self._source = pattern
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """Compiled once its clue is seen: all of them would take longer than a small log does."""
+        return re.compile(self._source.replace("INT", r"-?\d{1,20}"), re.VERBOSE)
 
 
 class Grammar:
     """Patterns, each with the function that turns a match into a message."""
 
     def __init__(self) -> None:
-        self.rules: list[tuple[re.Pattern[str], Parser]] = []
-        self.clues: set[bytes] = set()
+        self.rules: list[Rule] = []
 
     def message(self, clue: str, pattern: str) -> Callable[[Parser], Parser]:
-        """`clue` is a literal part of the message: long ones, and few, keep the search fast.
+        """`clue` is a literal part of every match, without which the pattern is not tried.
 
-        White space in `pattern` is ignored, and INT stands for a whole number.
+        White space in `pattern` is ignored, and INT stands for a whole number. A pattern that
+        starts with a literal is searched for many times faster than one that does not.
         """
 
         def register(parse: Parser) -> Parser:
-            self.clues.add(clue.replace(" ", "").encode())
-            self.rules.append((re.compile(pattern.replace("INT", r"-?\d{1,20}"), re.X), parse))
+            self.rules.append(Rule(clue, pattern, parse))
             return parse
 
         return register
 
 
-def scan(blocks: Iterable[str], *grammars: Grammar) -> Iterator[Message]:
-    """Every message of a log, in order."""
-    clues = sorted({clue for grammar in grammars for clue in grammar.clues})
-    for chunk in chunks(blocks, clues):
+def scan(blocks: Iterable[str], rules: Sequence[Rule]) -> Iterator[tuple[Message, Hit]]:
+    """Every message of a log, in order, with the place where it stands."""
+    clues = {rule.clue for rule in rules}
+    for chunk in chunks(blocks):
+        present = {clue for clue in clues if chunk.text.rfind(clue) >= 0}
         found = [
-            (match, parse)
-            for grammar in grammars
-            for pattern, parse in grammar.rules
-            for match in pattern.finditer(chunk.text)
-            if match.start() in chunk.own
+            (start, match, rule.parse)
+            for rule in rules
+            if rule.clue in present
+            for match in rule.pattern.finditer(chunk.text)
+            if (start := match.start()) in chunk.own
         ]
-        for match, parse in sorted(found, key=lambda pair: pair[0].start()):
-            if message := parse(Hit(match, chunk)):
-                yield message
+        for _, match, parse in sorted(found, key=itemgetter(0)):
+            hit = Hit(match, chunk)
+            if (message := parse(hit)) is not None:
+                yield message, hit

@@ -7,8 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ddpkit.readers.logs.segments import LogSegment, is_repeat, merged
+from ddpkit.readers.logs.repeats import after_timeout, is_repeat, merged, merged_exit
+from ddpkit.readers.logs.segments import LogSegment
 from ddpkit.readers.names import group_label
+from ddpkit.trace import DEFAULT_GROUP
 from ddpkit.trace.evidence import Exit, Run, Wait
 
 _MOST_CANDIDATES = 100  # for any one search, which keeps the work linear
@@ -45,7 +47,7 @@ class _RunBuilder:
         self.files = {segment.file: None}
         self.attempt = re.findall(r"attempt_(\d+)", segment.file)  # from torchrun's --log-dir
         self.at = next((wait.at for wait in self.waits if wait.at), None)
-        self.timeout = max((wait.timeout_ms or 0 for wait in self.waits), default=0) / 1000
+        self.timeout = max((w.timeout_ms or w.ran_ms or 0 for w in self.waits), default=0) / 1000
         self.seqs = {wait.seq for wait in self.waits}
         self.lines = {(_number(w), w.seq, w.ran_ms) for w in self.waits if w.op}
         self.waiters = {wait.rank for wait in self.waits if wait.op and wait.rank is not None}
@@ -86,11 +88,11 @@ class _RunBuilder:
         return len(self.exits) + new <= self.highest + 1
 
     def absorb(self, other: _RunBuilder) -> None:
+        is_later = bool(self.waits) and not self.files.keys().isdisjoint(other.files)
         self.waits += other.waits
-        self.facts |= other.facts
+        self.facts |= dict.fromkeys(map(after_timeout, other.facts)) if is_later else other.facts
         for key, each in other.exits.items():
-            if key not in self.exits or each.rank is not None:
-                self.exits[key] = each
+            self.exits[key] = merged_exit(self.exits.get(key), each)
         self.nodes |= other.nodes
         self.files |= other.files
         self.attempt = self.attempt or other.attempt
@@ -151,6 +153,7 @@ def _described(waits: list[Wait]) -> list[Wait]:
     names = {
         w.group: group_label(w.group, w.description) for w in waits if w.group and w.description
     }
+    names.pop(DEFAULT_GROUP, None)
     return [replace(w, group=names[w.group]) if w.group in names else w for w in waits]
 
 

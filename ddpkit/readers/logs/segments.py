@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
 from ddpkit.errors import ReadError
 from ddpkit.readers import limits
@@ -12,13 +12,18 @@ from ddpkit.readers.logs.grammar import (
     CallStack,
     Counters,
     Frame,
+    Hit,
     Launch,
     Message,
+    RootCause,
     SummaryEntry,
     TracebackEdge,
 )
+from ddpkit.readers.logs.repeats import after_timeout, is_repeat, merged, merged_exit
+from ddpkit.readers.logs.surroundings import surroundings_of
 from ddpkit.trace import DEFAULT_GROUP, Site
 from ddpkit.trace.evidence import Exit, Fact, Traceback, Wait
+from ddpkit.trace.incidents import Death, DeviceError, Interruption, TransportError
 
 _LAUNCHER = ("distributed/launcher/api.py", "distributed/run.py", "distributed/launch.py")
 # How far back a repeat is looked for among one rank's timeouts, which keeps reading linear.
@@ -40,10 +45,10 @@ class LogSegment:
         return [wait for waits in self.waits.values() for wait in waits]
 
 
-def segments(file: str, messages: Iterable[Message]) -> list[LogSegment]:
+def segments(file: str, messages: Iterable[tuple[Message, Hit]]) -> list[LogSegment]:
     reader = _Reader(file)
-    for message in messages:
-        reader.add(message)
+    for message, hit in messages:
+        reader.add(message, hit)
     reader.cut()
     return reader.done
 
@@ -59,32 +64,45 @@ class _Reader:
         self._frames: dict[int | None, deque[Site]] = defaultdict(
             lambda: deque(maxlen=limits.STACK_FRAMES)
         )
-        self._entry = SummaryEntry(None, None)
+        self._entry = SummaryEntry()
+        self._root_cause_next = False
+        self._last_listed: int | None = None  # the rank of the latest entry of a summary
+        self._quoted: int | None = None  # the rank whose traceback that summary is quoting
         self._torchrun_failed = False
+        self._errored: set[int | None] = set()
         self._latest: float | None = None
         self._kept = 0
 
-    def add(self, message: Message) -> None:
+    def add(self, message: Message, hit: Hit) -> None:
         match message:
+            case Wait():
+                self._add_wait(message, hit)
+            case Counters():
+                self._add_counters(message, hit)
             case Launch():
                 self.cut()
             case Frame(rank, site, code):
                 self._frames[rank].appendleft(site)
                 if code:
                     self._segment.code[site] = code
-            case TracebackEdge(rank, error):
+            case TracebackEdge(rank, error, in_summary):
                 self._end_traceback(rank, error)
+                if error is None:
+                    self._quoted = self._last_listed if in_summary else None
             case SummaryEntry():
                 self._entry = message
+            case RootCause():
+                self._root_cause_next = True
             case Exit():
                 self._add_exit(message)
-            case Counters():
-                self._add_counters(message)
             case CallStack(tags, stack):
-                if waits := self._segment.waits.get(_speaker(tags.rank, None)):
+                if waits := self._segment.waits.get(_speaker(tags.rank, tags.printed_rank)):
                     waits[-1] = replace(waits[-1], stack=stack)
-            case Wait():
-                self._add_wait(message)
+            case DeviceError() | TransportError():
+                self._errored.add(message.rank)
+                self._add_raised(message)
+            case Interruption() | Death():  # Slurm and other launchers speak after torchrun
+                self._add_fact(message, may_cut=False)
             case _:
                 self._add_fact(message)
 
@@ -98,7 +116,8 @@ class _Reader:
         if segment.waits or segment.facts or segment.exits:
             self.done.append(segment)
             self._segment = LogSegment(segment.file)
-        self._torchrun_failed, self._latest = False, None
+        self._torchrun_failed, self._latest, self._quoted = False, None, None
+        self._errored.clear()
 
     def _count(self) -> None:
         self._kept += 1
@@ -110,33 +129,42 @@ class _Reader:
             self._start_segment()
         if fact not in self._segment.facts:
             self._count()
-            self._segment.facts[fact] = None
+            self._segment.facts[after_timeout(fact) if self._segment.waits else fact] = None
+
+    def _add_raised(
+        self, error: Traceback | DeviceError | TransportError, may_cut: bool = True
+    ) -> None:
+        """An error that torchrun's summary quotes has no tag, and is no later for being there."""
+        if self._quoted is None or error.rank is not None:
+            self._add_fact(error, may_cut)
+        else:
+            self._segment.facts.setdefault(replace(error, rank=self._quoted))
 
     def _end_traceback(self, rank: int | None, error: str | None, may_cut: bool = True) -> None:
         stack = tuple(self._frames.pop(rank, ()))
         if stack and not any(site.file.endswith(_LAUNCHER) for site in stack):
-            late = bool(self._segment.waits) and not self._torchrun_failed
-            traceback = Traceback(rank=rank, stack=stack, error=error, after_timeout=late)
-            self._add_fact(traceback, may_cut)
+            self._add_raised(Traceback(rank=rank, stack=stack, error=error), may_cut)
 
     def _add_exit(self, message: Exit) -> None:
         in_summary = message.code is not None and message.local_rank is None
-        if in_summary:
-            message = replace(message, rank=self._entry.rank, local_rank=self._entry.local_rank)
-            self._entry = SummaryEntry(None, None)
-        elif self._torchrun_failed and message.pid not in self._segment.exits:
+        if not in_summary and self._torchrun_failed and message.pid not in self._segment.exits:
             self._start_segment()  # another node's torchrun, or the next run's
         known = self._segment.exits.get(message.pid)
         if known is None:
             self._count()
-        if known is None or message.rank is not None:
-            self._segment.exits[message.pid] = message
+        if in_summary:
+            message = replace(message, **self._entry._asdict(), root_cause=self._root_cause_next)
+            self._last_listed = message.rank
+            self._entry, self._root_cause_next = SummaryEntry(), False
+        self._segment.exits[message.pid] = merged_exit(known, message)
         self._torchrun_failed |= message.code is not None
 
-    def _add_wait(self, wait: Wait) -> None:
+    def _add_wait(self, wait: Wait, hit: Hit) -> None:
         speaker = _speaker(wait.rank, wait.printed_rank)
         if self._torchrun_failed or self._is_later_run(wait, speaker):
             self._start_segment()
+        if not self._segment.waits and (surroundings := surroundings_of(hit)):
+            self._segment.facts[surroundings] = None
         self._latest = wait.at or self._latest
         waits = self._segment.waits.setdefault(speaker, [])
         for index in range(max(0, len(waits) - _RECENT), len(waits)):
@@ -149,21 +177,28 @@ class _Reader:
     def _is_later_run(self, wait: Wait, speaker: Speaker) -> bool:
         """A timeout ends the job, and the next one takes a whole timeout to come about."""
         gap = abs(wait.at - self._latest) if wait.at and self._latest else 0
-        if wait.timeout_ms and 1000 * gap > wait.timeout_ms:
+        if (limit := wait.timeout_ms or wait.ran_ms) and 1000 * gap > limit:
             return True
         earlier = self._segment.waits.get(speaker, [])[-_RECENT:]
-        if wait.rank is None or wait.seq is None or any(is_repeat(w, wait) for w in earlier):
+        if not earlier or wait.rank is None or wait.seq is None or wait.op is None:
             return False
         # Its next timeout in this run could only be for a call that it had already queued.
-        return wait.op is not None and any(
+        return not any(is_repeat(old, wait) for old in earlier) and any(
             (old.seq, old.op) == (wait.seq, wait.op)
             or (old.group == DEFAULT_GROUP and wait.seq > (old.last_enqueued or wait.seq))
             for old in earlier
         )
 
-    def _add_counters(self, counters: Counters) -> None:
+    def _add_counters(self, counters: Counters, hit: Hit) -> None:
         tags = counters.tags
+        waits = self._segment.waits.get(_speaker(tags.rank, tags.printed_rank))
+        last = waits[-1] if waits and waits[-1].seq == counters.seq else None
+        if last is None and (tags.speaker in self._errored or self._errored == {None}):
+            return  # the watchdog prints them after an error too
+        if last and last.last_enqueued is not None and last.group == tags.group:
+            return
         counted = Wait(
+            backend=last.backend if last else "nccl",
             rank=tags.rank,
             printed_rank=tags.printed_rank,
             group=tags.group,
@@ -176,27 +211,4 @@ class _Reader:
             last_completed=counters.last_completed,
             at=tags.at,
         )
-        self._add_wait(counted)
-
-
-def is_repeat(first: Wait, second: Wait) -> bool:
-    """Whether two lines tell of one timeout. Each line has only some of its fields."""
-    pairs = (
-        (first.rank, second.rank),
-        (first.group, second.group),
-        (first.op, second.op),
-        (first.ran_ms, second.ran_ms),
-        (first.numel_in, second.numel_in),
-    )
-    same_call = (first.backend, first.seq) == (second.backend, second.seq)
-    return same_call and all(a is None or b is None or a == b for a, b in pairs)
-
-
-def merged(first: Wait, second: Wait) -> Wait:
-    gaps = (each.name for each in fields(Wait) if getattr(first, each.name) is None)
-    return replace(
-        first,
-        **{name: getattr(second, name) for name in gaps},
-        stack=first.stack or second.stack,
-        group_ambiguous=first.group_ambiguous or second.group_ambiguous,
-    )
+        self._add_wait(counted, hit)

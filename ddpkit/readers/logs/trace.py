@@ -16,9 +16,9 @@ _MOST_LINES = 100_000
 
 
 def trace_of_logs(evidence: Evidence, code: Mapping[Site, str]) -> Trace:
-    """A trace whose ranks are those of the first run that shows more than an ordinary error."""
-    hung = (r for r in evidence.runs if not all(isinstance(f, Traceback | Exit) for f in r.facts))
-    run = next(hung, Run(()))
+    """A trace whose ranks are those of the first run that timed out, or else failed some way."""
+    failed = [r for r in evidence.runs if not all(isinstance(f, Traceback | Exit) for f in r.facts)]
+    run = max(failed, key=lambda run: bool(run.all(Wait)), default=Run(()))
     known_ranks = KnownRanks(run)
     waits = {wait.rank: wait for wait in reversed(run.all(Wait))}
     stacks = {traceback.rank: traceback.stack for traceback in run.all(Traceback)}

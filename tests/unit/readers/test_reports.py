@@ -60,7 +60,9 @@ def test_syncbn_is_recognised_and_no_one_is_blamed(rank, file, line, callers):
 def test_no_world_size_is_invented_and_the_next_step_is_exact(name):
     report = ddpkit.explain(recorded(name))
     assert report.world_size is None
-    assert "TORCH_NCCL_TRACE_BUFFER_SIZE=2000" in report.findings[0].help
+    has_recorder = name == "rank0-validation"  # torch 2.4; the others are older than 2.2
+    assert ("TORCH_NCCL_TRACE_BUFFER_SIZE=2000" in report.findings[0].help) == has_recorder
+    assert ("has no Flight Recorder" in report.findings[0].help) != has_recorder
     assert "Lesson: " in report.findings[0].help
 
 

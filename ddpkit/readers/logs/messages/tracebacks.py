@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import re
 
-from ddpkit.readers.logs.grammar import (
-    CallStack,
-    Frame,
-    Grammar,
-    Hit,
-    TracebackEdge,
-)
+from ddpkit.readers.logs.grammar import CallStack, Frame, Grammar, Hit, TracebackEdge
 from ddpkit.readers.names import rank_number
 from ddpkit.trace import Site
 from ddpkit.trace.stacks import frame_at, known_function
 
-TRACEBACKS = Grammar()
+MESSAGES = Grammar()
 
+_LONGEST_ERROR = 160
 _RANK_TAG = re.compile(r"rank(\d{1,9})\]:(?:Original)?[FT]?\Z")
 # The source line is trusted only when the next frame, or the error, follows it at once.
 _FUNCTION_AND_CODE = re.compile(
@@ -27,19 +22,17 @@ _FUNCTION_AND_CODE = re.compile(
 
 
 def _rank_before(hit: Hit) -> int | None:
-    start = hit.match.start()
-    tag = _RANK_TAG.search(hit.chunk.text, max(0, start - 24), start)
+    tag = _RANK_TAG.search(hit.before(24))
     return rank_number(tag[1]) if tag else None
 
 
-@TRACEBACKS.message('.py", line', r"raceback \(most recent call last\)")
+@MESSAGES.message("most recent call last", r"raceback \(most recent call last\)")
 def _traceback(hit: Hit) -> TracebackEdge:
-    return TracebackEdge(_rank_before(hit))
+    in_summary = hit.before(11) == "traceback:T"
+    return TracebackEdge(_rank_before(hit), in_summary=in_summary)
 
 
-@TRACEBACKS.message(
-    '.py\\", line', r'ile \\?"+ (?P<file>[^"]{1,500}?) \\?"+, line (?P<line>\d{1,9}), in'
-)
+@MESSAGES.message('", line', r'ile \\?"+ (?P<file>[^"]{1,500}?) \\?"+, line (?P<line>\d{1,9}), in')
 def _frame(hit: Hit) -> Frame:
     site = frame_at(hit["file"], int(hit["line"]), known_function(hit.chunk.text, hit.match.end()))
     if site.library:
@@ -51,28 +44,29 @@ def _frame(hit: Hit) -> Frame:
     return Frame(_rank_before(hit), Site(file, site.line, function), code)
 
 
-@TRACEBACKS.message(
-    "Error:",
+@MESSAGES.message(
+    '", line',
     r"""rank(?P<rank>\d{1,9})\]: (?!raise|except|Exception raised)
     (?P<name> [\w.]{0,80}? (?:Error|Exception|Interrupt|StopIteration) ) (?![(),.=])""",
 )
 def _error_on_rank(hit: Hit) -> TracebackEdge:
     message = ""
     if hit.chunk.text.startswith(":", hit.match.end()):
-        message = re.split(r"\[rank\d+\]:", hit.chunk.rest_of_line(hit.match.end(), 200))[0]
-    return TracebackEdge(rank_number(hit["rank"]), (hit["name"] + message)[:160].strip())
+        message = hit.chunk.rest_of_line(hit.match.end(), 200)
+    return TracebackEdge(rank_number(hit["rank"]), (hit["name"] + message)[:_LONGEST_ERROR].strip())
 
 
-@TRACEBACKS.message("Error:", r"Error:")
+@MESSAGES.message('", line', r"Error:(?!:)")
 def _error(hit: Hit) -> TracebackEdge:
-    return TracebackEdge(None, "an error")
+    name = re.split(r"[^\w.]", hit.chunk.line_before(hit.match.start()))[-1]
+    return TracebackEdge(None, (name + hit.quote())[:_LONGEST_ERROR].strip())
 
 
 _STACK_FRAME = re.compile(r"#(\d{1,3})([^#]{1,200}?)from([^#]{1,500}?):(\d{1,18})")
 _GAP = 200  # what a line's prefix can take up between two frames
 
 
-@TRACEBACKS.message("of the failed collective", r"Stack trace of the failed collective:")
+@MESSAGES.message("of the failed collective", r"Stack trace of the failed collective:")
 def _call_stack(hit: Hit) -> CallStack:
     chunk, end = hit.chunk, hit.match.end()
     stack: list[Site] = []
@@ -82,4 +76,4 @@ def _call_stack(hit: Hit) -> CallStack:
         line = chunk.number_at(*frame.span(4))
         stack.append(frame_at(chunk.unwrapped(*frame.span(3)), line, frame[2]))
         end = frame.end()
-    return CallStack(hit.tags, tuple(stack))
+    return CallStack(hit.tags(), tuple(stack))

@@ -1,0 +1,84 @@
+"""Ranks that stopped inside a call which their peers have finished, as after a GPU error.
+
+Their hosts went on queueing, so they are absent from little. But their devices are furthest back.
+"""
+
+from ddpkit.diagnosis import advice
+from ddpkit.diagnosis.queues.pairing import position
+from ddpkit.diagnosis.queues.sides import describe, marks, place, ranks_of, split
+from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.diagnosis.report import Finding
+from ddpkit.trace import Collective, ops
+from ddpkit.trace.words import name_many
+
+_MOST_PLACES = 4
+
+
+def find_behind(waits: Waits) -> list[Finding]:
+    """One finding for all of them, under which the waits of the other ranks are folded."""
+    if waits.trace.origin != "dump" or waits.trace.backend == "gloo":
+        return []
+    progress = _Progress(waits)
+    heads = [waits.call_of(rank) for rank in waits.awaited]
+    stopped = [c for c in heads if progress.peers_past(c) and not progress.is_outdated(c.rank)]
+    behind = ranks_of(stopped)
+    waiting = sorted(set(waits.awaited).difference(behind))
+    # A rank that has nothing in flight, and that others need, is a plainer cause.
+    needed = {rank for call in heads for rank in waits.need(call).absent}
+    if not behind or not waiting or not needed <= waits.awaited.keys():
+        return []
+
+    seen = [
+        f"{name_many(ranks_of(side))} had not finished {describe(side[0])} ({place(side[0])}), "
+        f"which {name_many(progress.peers_past(side[0]))} had."
+        for side in split(stopped, position)[:_MOST_PLACES]
+    ]
+    seen.append(f"{name_many(waiting, 'waits', 'wait')} in later calls, or in sends and recvs.")
+    they = name_many(behind)
+    return [
+        Finding(
+            kind="absent-rank",
+            certainty="likely",
+            headline=f"{name_many(behind, 'is behind its', 'are behind their')} peers, which "
+            f"finished calls that {'it' if len(behind) == 1 else 'they'} did not",
+            group=stopped[0].group,
+            seq=stopped[0].seq,
+            culprits=behind if len(behind) <= len(waiting) else [],
+            waiting=waiting,
+            sites=marks(waits, stopped),
+            seen=seen,
+            likely=advice.ranked(
+                [
+                    f"the GPU failed or hung on {they}, so that nothing more finished there.",
+                    f"the job was healthy, and {they} wrote the dump a moment before the rest.",
+                ]
+            ),
+            help=f"read what {they} printed last, for a CUDA error, and `dmesg` on that node.",
+        )
+    ]
+
+
+class _Progress:
+    """How far each rank has finished in each group, though a dump may omit the finished calls."""
+
+    def __init__(self, waits: Waits) -> None:
+        self._waits = waits
+        self._finished = [
+            {**rank.last_seq, **{c.group: c.seq - 1 for c in reversed(rank.queue) if c.seq}}
+            for rank in waits.ranks
+        ]
+
+    def peers_past(self, call: Collective) -> list[int]:
+        if call.seq is None or ops.named(call.op).buffered:
+            return []  # those can end on one rank before another has begun
+        members = self._waits.groups[call.group]
+        return [rank for rank in members if self._finished[rank].get(call.group, 0) >= call.seq]
+
+    def is_outdated(self, rank: int) -> bool:
+        """Whether it went on after its dump: a peer has finished a call that the dump lacks."""
+        snapshot = self._waits.ranks[rank]
+        return any(
+            self._finished[peer].get(group, 0) > snapshot.last_seq[group]
+            for group in {call.group for call in snapshot.queue if self.peers_past(call)}
+            for peer in self._waits.groups[group]
+        )
