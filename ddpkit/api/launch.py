@@ -72,5 +72,8 @@ class _LaunchedWorld(World):
 
     def restart(self) -> None:
         """Run the script again on fresh ranks, as it now is on disk."""
-        super().restart()
-        self.run(self._script, paused=self._starts_paused)
+        self._restart(wait=True)
+
+    def _restart(self, wait: bool) -> None:
+        self._replace_ranks()
+        self.run(self._script, paused=self._starts_paused, wait=wait)

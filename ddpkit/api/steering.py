@@ -2,13 +2,13 @@
 
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, get_args
 
-from ddpkit.control import arguments
+from ddpkit.control import arguments, moves
 from ddpkit.control.arguments import Ranks
 from ddpkit.control.schedule import Move, Schedule
 from ddpkit.control.state import WorldState
-from ddpkit.diagnosis.queues.lookahead import findings_ahead
 from ddpkit.errors import UsageError
 from ddpkit.jupyter.foreground import Foreground
 from ddpkit.trace import DEFAULT_GROUP, Trace
@@ -64,18 +64,8 @@ class Steering(ABC):
 
     def run_to_divergence(self) -> Trace:
         """Resume, and pause just before the first call on which the ranks disagree."""
-        state, everyone = self._state, list(range(self.world_size))
-        foreground = Foreground(state)
-        self._moves.append(Move("run_to_divergence", {}))
-        trace = state.trace(brief=True)
-        while not (any(rank.upcoming for rank in trace.ranks) and findings_ahead(trace)):
-            state.advance(everyone, Advance("run to divergence"))
-            foreground.settle()
-            trace = state.trace(brief=True)
-            if state.has_findings or all(r.state != "paused" for r in trace.ranks):
-                break
-        busy = [rank.rank for rank in trace.ranks if rank.state in ("paused", "waiting")]
-        state.advance(busy, Advance("pause"))
+        foreground = Foreground(self._state)
+        self._run_to_divergence(foreground.settle)
         return foreground.conclude()
 
     def delay(
@@ -179,13 +169,15 @@ class Steering(ABC):
         self._planted = {fault: self._planted[fault] for fault in self.faults}
         self._moves = [*self._planted.values(), Move("run", {"ranks": ranks, "paused": paused})]
 
+    def _run_to_divergence(self, settle: Callable[[], bool]) -> None:
+        self._moves.append(Move("run_to_divergence", {}))
+        moves.run_to_divergence(self._state, settle)
+
     def _step(self, method: str, advance: Advance, ranks: Ranks, wait: bool) -> Trace:
         state = self._state
         chosen = arguments.some_ranks(ranks, self.world_size)
         trace = state.trace(brief=True)
-        movable = [r for r in chosen if trace.ranks[r].state in ("paused", "running", "delayed")]
-        if state.expired:
-            movable = [rank for rank in movable if trace.ranks[rank].wakes_in is None]
+        movable = moves.steppable(trace, chosen)
         if (
             wait
             and (still := sorted(set(chosen) - set(movable)))

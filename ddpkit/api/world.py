@@ -159,7 +159,7 @@ class World(Steering, Inspector):
         """
         ranks, cell = run_up_to_cause(self._state)
         if cell.script:
-            World.restart(self)
+            self._replace_ranks()
         else:
             self.cancel()
         state = self._state
@@ -181,18 +181,17 @@ class World(Steering, Inspector):
 
     def restart(self) -> None:
         """Replace the ranks with fresh processes. Their variables and faults are lost."""
-        if self._closed:
-            self._current.require_open()
-        self._current.close()  # an interrupted restart has closed it already
-        self._finalizer.detach()
-        self._moves = []
-        self._start()
+        self._restart(wait=True)
 
     def close(self) -> None:
         """End the ranks. Closing twice does no harm."""
-        self._closed = True
-        OPEN_WORLDS.remove(self)
-        self._current.close()
+        try:
+            if self._dashboard:
+                self._dashboard._keep_last_state()
+        finally:
+            self._closed = True
+            OPEN_WORLDS.remove(self)
+            self._current.close()
 
     def __enter__(self) -> "World":
         return self
@@ -214,6 +213,17 @@ class World(Steering, Inspector):
     def _start(self) -> None:
         self._current = WorldState(self._settings, kernel.plain_cells)
         self._finalizer = weakref.finalize(self, self._current.hang_up)
+
+    def _restart(self, wait: bool) -> None:
+        self._replace_ranks()
+
+    def _replace_ranks(self) -> None:
+        if self._closed:
+            self._current.require_open()
+        self._current.close()  # an interrupted restart has closed it already
+        self._finalizer.detach()
+        self._moves = []
+        self._start()
 
     def _snapshot_with_stacks(self) -> Trace:
         return self._state.trace(all_stacks=True)

@@ -48,6 +48,7 @@ class WorldState:
         self._sources = Sources(plain_cells)
         self._cells = itertools.count(1)
         self._announced: set[str] = set()  # the headlines that the user has been shown
+        self._will_pause: frozenset[int] = frozenset()
         self._unwinding = False  # a cancel has begun and not finished
         self._latest_run: tuple[list[int], m.Run] | None = None
         self._closed = False
@@ -96,6 +97,12 @@ class WorldState:
         with self._locked():
             return self._latest_run
 
+    @property
+    def will_pause(self) -> frozenset[int]:
+        """The idle ranks that were paused, and so will stop in their next cell."""
+        with self._locked():
+            return self._will_pause
+
     def version(self) -> object:
         """A value that changes with everything but the clocks and the line of a running rank."""
         with self._locked():
@@ -113,6 +120,7 @@ class WorldState:
             self._clear_findings(keep={handle.cell for handle in self._ranks})
             cell = replace(cell, cell=next(self._cells))
             self._latest_run = (ranks, cell)
+            self._will_pause -= set(ranks)
             for rank in ranks:
                 self._ranks[rank].begin(cell.cell, cell.file)
             self._ranks.send(ranks, cell)
@@ -136,6 +144,10 @@ class WorldState:
             all_idle = not any(self._ranks[rank].busy for rank in ranks)
             if_idle = advance.how == "resume" or (advance.how == "pause" and all_idle)
             self._ranks.send(ranks, replace(advance, if_idle=if_idle))
+            if advance.how == "resume":
+                self._will_pause -= set(ranks)
+            elif if_idle:
+                self._will_pause |= set(ranks)
 
     def raise_timeouts(self) -> bool:
         """Raise a timeout on its ranks and go on, if their code catches it.
@@ -171,6 +183,8 @@ class WorldState:
                 cancel.freeze(self._ranks)
                 self._unwinding = True  # and it stays so if the next line raises
                 self._unwinding = not cancel.unwind(self._ranks)
+            self._ranks.send(self._will_pause, m.Advance("resume", if_idle=True))
+            self._will_pause = frozenset()
             self._ranks.note_cancel()
             self._clear_findings(keep=set())
 

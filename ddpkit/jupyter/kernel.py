@@ -45,6 +45,14 @@ def cell_identity() -> str | None:
     return str(cell_id or shell().history_manager.input_hist_raw[-1])
 
 
+def expression_for(value: object) -> str | None:
+    """How the user can refer to `value`: by a variable of theirs, or as a cell's output."""
+    namespace = dict(shell().user_ns) if shell() else {}
+    variables = [name for name, each in namespace.items() if each is value and name[0] != "_"]
+    outputs = [f"Out[{n}]" for n, each in namespace.get("_oh", {}).items() if each is value]
+    return next(iter(variables + outputs), None)
+
+
 def plain_cells(known: set[str]) -> Notebook:
     """The source of the plain cells whose file names are not `known`."""
     found = Notebook()

@@ -1,63 +1,86 @@
 """A box that takes a pasted log or uploaded files, and shows their report."""
 
-from __future__ import annotations
-
+import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from html import escape
+from importlib.resources import files
 from io import BytesIO
+from typing import Any
 
-import ipywidgets as widgets
+import anywidget
+import traitlets
+from markupsafe import Markup
 
 from ddpkit.diagnosis import Report, diagnose
-from ddpkit.errors import DdpkitError, describe_bug
+from ddpkit.errors import DdpkitError, ReadError, describe_bug
+from ddpkit.jupyter import kernel
 from ddpkit.readers import Pasted
 from ddpkit.trace import Trace
 from ddpkit.views.grid import lay_out
-from ddpkit.views.markup import output
+from ddpkit.views.markup import css, note, tag
+
+_MOST_BYTES = 10_000_000  # Jupyter's default limit for a message is a little more
+_MOST_NAMES = 3
 
 
-class PasteBox(widgets.VBox):  # type: ignore[misc]
-    """A widget whose `report` is that of the latest paste or upload."""
+class PasteBox(anywidget.AnyWidget):
+    """A widget whose `report` is that of the latest paste or upload, or None."""
+
+    _esm = (files(__package__) / "paste.js").read_text(encoding="utf-8")
+    _css = css("views.css", "paste.css")
+    _most_bytes = traitlets.Int(_MOST_BYTES).tag(sync=True)
+    _result = traitlets.Dict(default_value={"html": "", "turn": 0}).tag(sync=True)
 
     def __init__(self, read: Callable[[Sequence[Pasted]], Trace]) -> None:
         self.report: Report | None = None
         self._read = read
-        self._text = widgets.Textarea(
-            placeholder="Paste a log here: every rank's output, and torchrun's",
-            rows=8,
-            layout={"width": "99%"},
-        )
-        self._upload = widgets.FileUpload(
-            description="Upload logs or dumps", multiple=True, layout={"width": "auto"}
-        )
-        hint = widgets.HTML("Over 10 MB, pass a path: <code>ddpkit.explain('train.log')</code>")
-        self._result = widgets.HTML()
-        self._text.observe(self._pasted, "value")
-        self._upload.observe(self._uploaded, "value")
-        super().__init__([self._text, widgets.HBox([self._upload, hint]), self._result])
+        self._turns = itertools.count(1)  # so that the same result is sent again
+        super().__init__()
+        self.on_msg(lambda _, message, buffers: self._receive(message, buffers))
 
-    def _pasted(self, _change: object) -> None:
-        text = self._text.value.encode(errors="replace")
-        self._show([Pasted("the paste", BytesIO(text))] if text.strip() else [])
+    def __repr__(self) -> str:
+        return "A box to paste a log into. It needs a running kernel."
 
-    def _uploaded(self, _change: object) -> None:
-        self._text.value = ""  # it would look like the source of the new report
-        self._show([Pasted(file["name"], BytesIO(file["content"])) for file in self._upload.value])
-
-    def _show(self, sources: list[Pasted]) -> None:
-        self.report, self._result.value = None, ""
-        if not sources:
-            return
+    def _receive(self, message: dict[str, Any], buffers: Sequence[memoryview]) -> None:
+        self.report = None
         try:
-            trace = self._read(sources)
-            report = diagnose(trace)
-            ranks = output(lay_out(trace, report.findings[:1]).html())
-            self.report, self._result.value = report, report._repr_html_() + str(ranks)
+            html = self._explain(message, buffers)
         except DdpkitError as error:
-            self._alert(f"Cannot read {error}")
+            html = _alert(f"Cannot read {error}")
         except Exception:  # a widget's callback has no cell to raise in
-            self._alert(describe_bug("while reading this input", traceback.format_exc()))
+            html = _alert(describe_bug("while reading this input", traceback.format_exc()))
+        self._result = {"html": str(html), "turn": next(self._turns)}
 
-    def _alert(self, words: str) -> None:
-        self._result.value = f'<pre role="alert">{escape(words)}</pre>'
+    def _explain(self, message: dict[str, Any], buffers: Sequence[memoryview]) -> Markup:
+        names, size = message["names"], message["size"]
+        if "error" in message:
+            raise ReadError(f"the upload: {message['error']}")
+        if size > _MOST_BYTES:
+            raise ReadError(
+                f"{_listed(names)}: that is {size / 1e6:,.1f} MB, and the box takes "
+                f'{_MOST_BYTES / 1e6:g} MB. Pass a path, as in ddpkit.explain("train.log").'
+            )
+        if not names:
+            return Markup()
+        trace = self._read(
+            [Pasted(n, BytesIO(data)) for n, data in zip(names, buffers, strict=True)]
+        )
+        self.report = report = diagnose(trace)
+        variable = kernel.expression_for(self)
+        return Markup().join(
+            [
+                tag("div", f"The report on {_listed(names)}", look="strong"),
+                Markup(report._repr_html_()),
+                lay_out(trace, report.findings[:1]).html(),
+                note(f"In Python, this report is {variable}.report") if variable else "",
+            ]
+        )
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + f" and {rest:,} more" * (rest > 0)
+
+
+def _alert(words: str) -> Markup:
+    return tag("div", words, look="chip failed", role="alert")

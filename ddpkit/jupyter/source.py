@@ -1,7 +1,7 @@
 """A live world, as its dashboard reads it: cheaply, and without keeping it open."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -13,7 +13,7 @@ from ddpkit.diagnosis import Report
 from ddpkit.diagnosis.comparison import Comparison
 from ddpkit.errors import StateError
 from ddpkit.trace import Trace
-from ddpkit.trace.faults import Fault
+from ddpkit.trace.faults import Fault, FaultKind
 
 
 class Steerable(Protocol):
@@ -21,26 +21,31 @@ class Steerable(Protocol):
 
     world_size: int
 
-    def snapshot(self) -> Trace: ...
     def step(self, ranks: Ranks = None, *, wait: bool = True) -> Trace: ...
+    def step_line(self, ranks: Ranks = None, *, wait: bool = True) -> Trace: ...
     def pause(self, ranks: Ranks = None, *, wait: bool = True) -> Trace: ...
     def resume(self, ranks: Ranks = None, *, wait: bool = True) -> Trace: ...
     def delay(self, rank: int, seconds: float) -> Fault: ...
+    def inject(self, kind: FaultKind, rank: int) -> Fault: ...
     def remove(self, fault: Fault) -> None: ...
     def rewind(self, *, wait: bool = True) -> Trace: ...
     def cancel(self) -> None: ...
-    def restart(self) -> None: ...
+    def _restart(self, wait: bool) -> None: ...
+    def _run_to_divergence(self, settle: Callable[[], bool]) -> None: ...
 
 
 W = TypeVar("W", bound=Steerable)
 
 
 class DashboardState(NamedTuple):
-    """All that one refresh draws. Its trace holds only the last few of the finished calls."""
+    """All that one refresh draws. A live world's trace holds only the last few finished calls."""
 
     trace: Trace
     report: Report
     faults: tuple[Fault, ...] = ()
+    will_pause: frozenset[int] = frozenset()
+    bars: Sequence[str] = ()
+    output: Sequence[str] | None = None  # of a world that has been closed
 
 
 class DashboardSource:
@@ -71,10 +76,19 @@ class DashboardSource:
     def version(self) -> object:
         return self._state.version()
 
+    def bars(self) -> list[str]:
+        return self._state.progress_bars()
+
     def read(self) -> DashboardState:
         state = self._state
         trace = state.trace(brief=True)
-        return DashboardState(trace, self._report(state, trace), state.faults)
+        report = self._report(state, trace)
+        return DashboardState(trace, report, state.faults, state.will_pause, self.bars())
+
+    def read_whole(self) -> DashboardState:
+        """All that the tabs need, for when the world is gone."""
+        trace = self.whole_trace(all_stacks=True)
+        return DashboardState(trace, self.read().report, bars=self.bars(), output=self.output())
 
     def whole_trace(self, all_stacks: bool = False) -> Trace:
         return self._state.trace(all_stacks=all_stacks)
@@ -88,13 +102,19 @@ class DashboardSource:
     def variables(self, timeout: float) -> Comparison:
         return compare_variables(self._state, list(range(self.world_size)), timeout)
 
-    def await_rewind(self) -> str | None:
+    def settle(self, gives_up: Callable[[], bool]) -> bool:
+        """Wait until the world has settled, and say whether it did."""
+        state = self._state
+        while not gives_up():
+            if state.wait_until_settled(0.05):
+                return True
+        return False
+
+    def await_rewind(self, gives_up: Callable[[], bool]) -> str | None:
         """Wait for a rewound run to stop, and say how it went. None if another has replaced it."""
         state = self._state
         run = state.latest_run
-        while not state.wait_until_settled(1):
-            pass
-        return tell_outcome(state) if state.latest_run is run else None
+        return tell_outcome(state) if self.settle(gives_up) and state.latest_run is run else None
 
     @property
     def _state(self) -> WorldState:

@@ -14,7 +14,6 @@ from ddpkit.views.markup import Styled
 
 _MOST_SEQS = 5
 _MOST_TRANSFERS = 4
-MOST_COLUMNS = _MOST_SEQS + 1  # the last counts the calls beyond the others
 MOST_UNFOLDED = 8  # ranks
 _WIDTH = 80  # characters; the column that matters must never be scrolled out of sight
 
@@ -33,6 +32,7 @@ class Cell:
 class Column:
     heading: str
     cells: Mapping[int, Cell]  # by rank
+    is_focus: bool = False  # things stand here, so it is shown however narrow the page
 
     @property
     def width(self) -> int:
@@ -93,7 +93,8 @@ class Queue:
             gaps = {rank: signs.gap_sign(self.trace, rank, calls[0]) for rank in self.ranks}
             cells = {rank: Cell(sign, "", position(calls[0])) for rank, sign in gaps.items()}
             cells |= {call.rank: self._cell(call, findings) for call in calls}
-            column = Column(f"seq {seq or 'unknown'}{', calls differ' * (seq in differing)}", cells)
+            heading = f"seq {seq or 'unknown'}{', calls differ' * (seq in differing)}"
+            column = Column(heading, cells, is_focus=seq == focus)
             if chosen and sum(each.width for each in (*chosen.values(), column)) > _WIDTH:
                 break
             chosen[seq] = column
@@ -110,6 +111,7 @@ class Queue:
             by_rank[call.rank].append(call)
         width = min(max(map(len, by_rank.values())), _MOST_TRANSFERS)
         columns: list[dict[int, Cell]] = [{} for _ in range(width)]
+        focus: set[int] = set()  # the columns of each rank's first open call
         for rank, calls in by_rank.items():
             first_open = next((i for i, c in enumerate(calls) if c.state != "finished"), len(calls))
             shown = calls[max(min(first_open, len(calls) - width), 0) :]
@@ -118,7 +120,12 @@ class Queue:
                 cells[-1] = _more(len(shown) - width + 1)
             for column, cell in zip(reversed(columns), reversed(cells), strict=False):
                 column[rank] = cell
-        return [Column("latest" if c is columns[-1] else "earlier", c) for c in columns]
+            if first_open < len(calls):
+                focus.add(max(width - (len(calls) - first_open), 0))
+        return [
+            Column("latest" if i == width - 1 else "earlier", column, i in (focus or {width - 1}))
+            for i, column in enumerate(columns)
+        ]
 
     def _cell(self, call: Collective, findings: Sequence[Finding]) -> Cell:
         words = signs.short_name(call, relative=len(self.trace.ranks) > MOST_UNFOLDED)

@@ -1,14 +1,14 @@
 """The grid of ranks by seq, with a block for each queue that is in use."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from markupsafe import Markup
 
 from ddpkit.diagnosis import Finding
 from ddpkit.trace import DEFAULT_GROUP, Trace
-from ddpkit.trace.words import count, name_ranks
+from ddpkit.trace.words import count, name_group, name_ranks
 from ddpkit.views.columns import MOST_UNFOLDED, Cell, Column, Queue, queues_of
 from ddpkit.views.markup import Line, Table, note, output
 from ddpkit.views.signs import rank_sign
@@ -28,6 +28,7 @@ class Block:
     title: str
     headings: list[str]
     rows: list[Row]
+    focus: list[int]  # the columns where things stand
 
     def table(self) -> Table:
         rows: list[Line] = [
@@ -64,12 +65,24 @@ def html(trace: Trace) -> str:
     return output(lay_out(trace).html())
 
 
-def lay_out(trace: Trace, findings: Sequence[Finding] = (), *, roll_call: bool = False) -> Grid:
+def lay_out(
+    trace: Trace,
+    findings: Sequence[Finding] = (),
+    *,
+    roll_call: bool = False,
+    apart: Collection[int] = (),
+) -> Grid:
     """Ranks that agree share a row. Only `findings` can mark a rank as the odd one out.
 
-    With `roll_call`, the first block lists every rank. Its rows never mix states, and in a small
-    world they are not shared.
+    With `roll_call`, every rank is in some block. A row then never mixes states, or ranks that are
+    `apart` with others, and in a small world it is not shared.
     """
+
+    def key(rank: int) -> object:
+        if roll_call and len(trace.ranks) <= MOST_UNFOLDED:
+            return rank
+        return roll_call and (rank_sign(trace.ranks[rank]), rank in apart)
+
     queues = sorted(queues_of(trace), key=_urgency, reverse=True)
     current = [queue for queue in queues if queue.is_current] or queues[:1]
     chosen = current
@@ -77,22 +90,19 @@ def lay_out(trace: Trace, findings: Sequence[Finding] = (), *, roll_call: bool =
         pressing = [queue for queue in current if queue.is_open or queue.group == DEFAULT_GROUP]
         chosen = (pressing or current)[:_MOST_BLOCKS]
     chosen = sorted(chosen, key=_by_name)
-    if roll_call and not chosen:
-        chosen = [Queue(trace, DEFAULT_GROUP)]
+    parts = [(queue.title, queue.columns(findings), queue.ranks) for queue in chosen]
+    listed = {rank for queue in chosen for rank in queue.ranks}
+    if roll_call and (others := [rank.rank for rank in trace.ranks if rank.rank not in listed]):
+        parts.append(("other ranks" if chosen else name_group(DEFAULT_GROUP), [], others))
 
     blocks, left_out = [], []
-    for queue in chosen:
-        columns = queue.columns(findings)
-        if not roll_call or queue is not chosen[0]:
-            rows = _fold(columns, ((rank, None) for rank in queue.ranks))
-        elif len(trace.ranks) > MOST_UNFOLDED:
-            rows = _fold(columns, ((rank.rank, rank_sign(rank)) for rank in trace.ranks))
-        else:
-            rows = _fold(columns, ((rank.rank, rank.rank) for rank in trace.ranks))
+    for title, columns, ranks in parts:
+        rows = _fold(columns, ((rank, key(rank)) for rank in ranks))
         if cut := sum(len(row.ranks) for row in rows[_MOST_ROWS:]):
-            left_out.append(f"{count(cut, 'more rank')} of {queue.title}")
+            left_out.append(f"{count(cut, 'more rank')} of {title}")
         rows = sorted(rows[:_MOST_ROWS], key=lambda row: row.ranks)
-        blocks.append(Block(queue.title, [column.heading for column in columns], rows))
+        focus = [index for index, column in enumerate(columns) if column.is_focus]
+        blocks.append(Block(title, [column.heading for column in columns], rows, focus))
     if len(current) > len(chosen):
         left_out.append(count(len(current) - len(chosen), "more group"))
     return Grid(blocks, left_out)

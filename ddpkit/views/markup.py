@@ -16,19 +16,19 @@ from markupsafe import Markup
 def tag(name: str, *children: str, look: str = "", **attributes: object) -> Markup:
     """An element. Each word of `look` is a class of the style sheets, without its prefix."""
     if look:
-        attributes["class"] = " ".join(classes(look))
+        attributes["class"] = " ".join(f"dk-{word}" for word in look.split())
     listed = Markup().join(Markup(' {}="{}"').format(*each) for each in attributes.items())
     return Markup("<{0}{1}>{2}</{0}>").format(name, listed, Markup().join(children))
 
 
-def classes(look: str) -> list[str]:
-    return [f"dk-{word}" for word in look.split()]
-
-
 @cache
+def css(*sheets: str) -> str:
+    text = "".join((files(__package__) / sheet).read_text(encoding="utf-8") for sheet in sheets)
+    return " ".join(re.sub(r"(?s)/\*.*?\*/", "", text).split())
+
+
 def style(*sheets: str) -> Markup:
-    css = "".join((files(__package__) / sheet).read_text(encoding="utf-8") for sheet in sheets)
-    return tag("style", Markup(" ".join(re.sub(r"(?s)/\*.*?\*/", "", css).split())))
+    return tag("style", Markup(css(*sheets)))
 
 
 def panel(*children: str) -> Markup:

@@ -9,7 +9,7 @@ from ddpkit.trace import RankSnapshot, Trace
 from ddpkit.trace.words import count, duration, name_ranks
 from ddpkit.views import report as report_view
 from ddpkit.views.grid import lay_out
-from ddpkit.views.markup import Styled, tag
+from ddpkit.views.markup import tag
 from ddpkit.views.signs import BLAMED, Sign, rank_sign
 from ddpkit.views.status import stand, stand_html
 
@@ -55,17 +55,16 @@ def countdown(trace: Trace) -> str:
     return f"timeout in {minutes}:{seconds:02}{'' if trace.clock_running else ', clock stopped'}"
 
 
-def state_of(trace: Trace, rank: RankSnapshot) -> Styled:
-    """`… waiting 6 s`."""
-    sign = rank_sign(rank)
+def time_in_state(trace: Trace, rank: RankSnapshot) -> str:
+    """What follows the word for its state, such as ` 6 s` after `waiting`."""
     if rank.unresponsive or trace.now is None or rank.since is None:
-        return sign.on()
+        return ""
     if rank.wakes_in is not None and rank.state == "delayed":
-        left = "for ever" if math.isinf(rank.wakes_in) else f"{math.ceil(rank.wakes_in):,} s to go"
-        return sign.on(f"{sign.word}, {left}")
+        forever = math.isinf(rank.wakes_in)
+        return ", for ever" if forever else f", {math.ceil(rank.wakes_in):,} s to go"
     lasted = trace.now - rank.since
     timed = rank.state in ("waiting", "running") and lasted >= _SHOWN_AFTER
-    return sign.on(f"{sign.word} {int(lasted):,} s" if timed else "")
+    return f" {int(lasted):,} s" if timed else ""
 
 
 def _headline(trace: Trace, report: Report, hidden: bool) -> tuple[Sign, str]:

@@ -21,7 +21,7 @@ _HEAD = Markup(
 def page(trace: Trace, report: Report, output: Sequence[str]) -> str:
     sections = {
         "Queues": queues.table(queues.Queues.of(trace)).html(),
-        "Source": source.marked(trace),
+        "Source": source.marked(trace, report.findings),
         "Stacks": lines_html(stacks.merged(trace)),
         "Timeline": timeline.image(trace) if trace.now is not None else "",
         "Watchdog": watchdog.body(watchdog.watchdog_log(trace)),

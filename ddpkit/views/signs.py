@@ -28,6 +28,7 @@ FAILED = Sign("✗", "failed", "failed")
 BLAMED = Sign("!", "odd one out", "failed")
 NOT_ISSUED = Sign("·", "not issued", "")
 NO_RECORD = Sign("?", "no record", "")
+WILL_PAUSE = Sign("‖", "idle, will pause", "paused")
 
 # Queues of calls that set groups up. They move no data, and belong to no process group.
 SET_UP = {GROUP_CREATION: "new_group calls", STARTUP: "start-up"}

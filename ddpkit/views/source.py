@@ -1,6 +1,6 @@
-"""The user's code, with the line of each rank marked."""
+"""The user's code, with the line of each rank and that of the cause marked."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from markupsafe import Markup
@@ -8,10 +8,11 @@ from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
+from ddpkit.diagnosis import Finding
 from ddpkit.trace import Site, Trace
 from ddpkit.trace.words import name_file, name_ranks
 from ddpkit.views.markup import Line, Styled, markup, note, tag
-from ddpkit.views.signs import Sign, rank_sign
+from ddpkit.views.signs import BLAMED, Sign, rank_sign
 from ddpkit.views.status import doing
 
 _CONTEXT = 5  # lines around a marked one
@@ -26,8 +27,10 @@ def code_at(sources: Mapping[str, str], site: Site) -> str:
     return lines[site.line - 1] if 0 < site.line <= len(lines) else ""
 
 
-def marked(trace: Trace) -> Markup:
+def marked(trace: Trace, findings: Sequence[Finding] = ()) -> Markup:
     files: dict[str, dict[int, _Marks]] = {}
+    for cause in [finding.cause for finding in findings[:1] if finding.cause]:
+        files[cause.file] = {cause.line: {(BLAMED, f"cause: {cause.summary}"): []}}
     for rank in trace.ranks:
         if rank.site:
             words = "finished" if rank.state == "idle" else doing(rank)
@@ -59,7 +62,10 @@ def _excerpt(source: str, marks: Mapping[int, _Marks]) -> Iterator[Markup]:
 
 
 def _labels(marks: _Marks) -> Line:
-    labels = [sign.on(f"{name_ranks(ranks)} {words}") for (sign, words), ranks in marks.items()]
+    labels = [
+        sign.on(f"{name_ranks(ranks)} {words}" if ranks else words)
+        for (sign, words), ranks in marks.items()
+    ]
     if len(labels) > _MOST_MARKS:
         rest = [rank for ranks in list(marks.values())[_MOST_MARKS:] for rank in ranks]
         labels[_MOST_MARKS:] = [Styled(f"and {name_ranks(rest)}", "dim")]

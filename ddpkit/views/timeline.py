@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from base64 import b64encode
 from io import BytesIO
-from itertools import pairwise
 from typing import Any
 
-import numpy
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from ddpkit.diagnosis.queues.sides import place
 from ddpkit.trace import DEFAULT_GROUP, Collective, Trace
@@ -36,8 +34,8 @@ _WIDTH = 10  # inches
 _DPI = 160
 _MOST_CALLS = 150  # of a rank; more would be a smear
 _MOST_HOLDUPS = 4
-_MOST_FOLDS = 8
-_SHORTEST_FOLD = 0.5  # seconds
+_MOST_LABELLED = 16  # lanes
+_LONG_SHARE = 0.2  # of the width
 
 
 class Timeline(Figure):
@@ -71,7 +69,7 @@ def draw(trace: Trace) -> Timeline:
     axes, beside = figure.subplots(1, 2, width_ratios=[3, 1.15])
 
     _draw_lanes(axes, activity)
-    _fold_quiet_stretches(axes, activity)
+    _label_long_stretches(axes, activity)
     _join_meetings(axes, activity)
     _mark_events(axes, activity)
     room = _MOST_HOLDUPS * max(1, (height - 1.1) / 2)
@@ -113,8 +111,10 @@ def _draw_lanes(axes: Axes, activity: Activity) -> None:
         )
 
     count = len(activity.lanes)
-    labelled = range(0, count, 1 if count <= 16 else 4)
+    labelled = range(0, count, 1 if count <= _MOST_LABELLED else 4)
     axes.set_yticks(labelled, [f"rank {rank}" for rank in labelled])
+    axes.set_xlim(0, activity.end - activity.start or 1)
+    axes.xaxis.set_major_locator(MaxNLocator(8))
     axes.set_ylim(count - 0.5, -0.5 - max(0.45, count / 25))
     origin = f"the last {_MOST_CALLS} calls began" if activity.clipped else "the cell began"
     axes.set_xlabel(f"seconds since {origin}; lines join matching calls", fontsize=9, color=_FAINT)
@@ -124,60 +124,24 @@ def _draw_lanes(axes: Axes, activity: Activity) -> None:
     axes.spines["bottom"].set_color(_FAINT)
 
 
-def _fold_quiet_stretches(axes: Axes, activity: Activity) -> None:
-    """Ten minutes of waiting would squeeze the milliseconds that led to it into one pixel."""
-    length = activity.end - activity.start or 1
-    edges = {t for lane in activity.lanes for s in lane for t in (s.start, s.end)}
-    moments = sorted({0, length} | {edge - activity.start for edge in edges})
-    folds = _long_gaps(moments)
-    axes.set_xlim(0, length)
-    if not folds:
-        axes.xaxis.set_major_locator(MaxNLocator(8))
+def _label_long_stretches(axes: Axes, activity: Activity) -> None:
+    """Say what a stall is and how long it lasted, in the lanes that have room for words."""
+    if len(activity.lanes) > _MOST_LABELLED:
         return
-
-    rest = length - sum(end - start for start, end in folds)
-    width = rest * 0.6 / len(folds) ** 0.5
-    times, places = [-length, 0.0], [-length, 0.0]
-    for start, end in folds:
-        times += [start, end]
-        places += [places[-1] + start - times[-3], places[-1] + start - times[-3] + width]
-    places.append(places[-1] + 2 * length - times[-1])
-    times.append(2 * length)
-    scale = (lambda t: numpy.interp(t, times, places), lambda x: numpy.interp(x, places, times))
-    axes.set_xscale("function", functions=scale)
-    axes.set_xlim(0, length)
-
-    ticks = [0.0]
-    for edge in (*(edge for fold in folds for edge in fold), length):
-        if scale[0](edge) - scale[0](ticks[-1]) > scale[0](length) / 14:
-            ticks.append(edge)
-    axes.set_xticks(ticks)
-    axes.xaxis.set_major_formatter(
-        FuncFormatter(lambda t, _: f"{t:.2g}" if t < 1 else f"{round(t, 2):g}")
-    )
-    axes.set_xlabel(f"{axes.get_xlabel()}; ≈ marks a shortened stretch")
-    for start, end in folds:
-        middle = float(scale[1](scale[0](start) + width / 2))
-        axes.annotate(
-            f"≈ {elapsed(end - start)}",
-            (middle, 0),
-            xycoords=("data", "axes fraction"),
-            ha="center",
-            va="center",
-            fontsize=8,
-            color=_INK,
-            bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
-        )
-
-
-def _long_gaps(moments: list[float]) -> list[tuple[float, float]]:
-    """The longest stretches with no event, if the shortest of them dwarfs all the others."""
-    gaps = sorted(pairwise(moments), key=lambda gap: gap[0] - gap[1])
-    lengths = [end - start for start, end in gaps]
-    for count in range(min(_MOST_FOLDS, len(gaps) - 1), 0, -1):
-        if lengths[count - 1] >= max(_SHORTEST_FOLD, 3 * sum(lengths[count:])):
-            return sorted(gaps[:count])
-    return []
+    for rank, lane in enumerate(activity.lanes):
+        for kind in _PAINTS.keys() - {"compute"}:
+            for start, end in union((s.start, s.end) for s in lane if s.kind == kind):
+                if end - start > (activity.end - activity.start) * _LONG_SHARE:
+                    axes.text(
+                        (start + end) / 2 - activity.start,
+                        rank,
+                        f"{kind} {elapsed(end - start)}",
+                        ha="center",
+                        va="center",
+                        size=8,
+                        color=_INK,
+                        bbox={"facecolor": _PAINTS[kind][0], "linewidth": 0, "pad": 1.5},
+                    )
 
 
 def _join_meetings(axes: Axes, activity: Activity) -> None:

@@ -1,65 +1,75 @@
-"""The dashboard: the verdict, the controls, the grid and the tabs."""
+"""The dashboard: the verdict, the controls, the grid and the tabs.
+
+It is one widget. The kernel draws all of it from one state, and a script shows that as it comes.
+"""
 
 import threading
 import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from importlib.resources import files
 
-import ipywidgets as widgets
+import anywidget
+import traitlets
 from IPython.display import display
+from markupsafe import Markup
 
-from ddpkit.errors import StateError
+from ddpkit.errors import DdpkitError, StateError
 from ddpkit.jupyter import kernel
 from ddpkit.jupyter.dashboard import parts
-from ddpkit.jupyter.dashboard.board import Board
+from ddpkit.jupyter.dashboard.board import board
 from ddpkit.jupyter.dashboard.controls import Controls
 from ddpkit.jupyter.dashboard.still import Still
 from ddpkit.jupyter.dashboard.tabs import Tabs
 from ddpkit.jupyter.source import DashboardSource, DashboardState
-from ddpkit.views import overview
-from ddpkit.views.markup import note, style, tag
+from ddpkit.views import overview, progress
+from ddpkit.views.markup import css, note, tag
 
 _POLL = 0.15  # seconds between looks at the version
-_TICK = 1.0  # between refreshes when only the clocks move
+_TICK = 1.0  # between heartbeats, and between refreshes when only the clocks move
 # A refresh is followed by a rest this many times its cost, which bounds its share of a core.
 _REST_WHEN_BUSY, _REST_WHEN_QUIET = 4, 100
 
+_LAST_STATE = "This is how they last stood."
+_CLOSED = parts.notice(f"This world is closed, so its ranks are gone. {_LAST_STATE}")
+_RESTARTING = parts.notice(f"The ranks are gone, until a restart replaces them. {_LAST_STATE}")
+# The script and the style sheet show these two when the kernel can no longer say anything.
+_WITHOUT_KERNEL = parts.notice(
+    f"The kernel has restarted or stopped, so these ranks are gone. {_LAST_STATE}", "if-gone"
+) + parts.notice(
+    f"This is not live: the kernel is silent, and the ranks may be gone. {_LAST_STATE}",
+    "if-unheard",
+)
 
-class Dashboard(widgets.Box):  # type: ignore[misc]
+
+class Dashboard(anywidget.AnyWidget):
     """A widget that follows a live world from a thread of its own, or shows a saved trace."""
+
+    _esm = (files(__package__) / "dashboard.js").read_text(encoding="utf-8")
+    _css = css("views.css", "source.css", "dashboard.css")
+    _top = traitlets.Unicode().tag(sync=True)
+    _page = traitlets.Unicode().tag(sync=True)  # apart, because it can be large and changes seldom
+    _still = traitlets.Dict().tag(sync=True)
 
     def __init__(self, subject: DashboardSource | DashboardState) -> None:
         self._source = source = subject if isinstance(subject, DashboardSource) else None
         self._state = subject.read() if isinstance(subject, DashboardSource) else subject
+        self._version: object = None
+        self._last_state: DashboardState | None = None  # of a world that is being closed
+        self._notice = Markup()
+        self._hides_verdict = source is not None and source.hide_verdict
         self._revealed_for: float | None = None  # the run whose verdict the learner asked for
         self._woken = threading.Event()
         self._drawing = threading.RLock()
-        self._still = Still()
-
-        self._controls = controls = Controls(source, self._wake) if source else None
+        self._picture = Still(follows_a_world=source is not None)
+        self._controls = Controls(source, self._wake) if source else None
         self._tabs = Tabs(source, self._wake)
-        self._board = Board(controls.step if controls else None, self._tabs.pick)
-        self._banner, self._clock = parts.html("verdict"), parts.html("clock")
-        self._reveal = parts.button("", "world.diagnose()", self._reveal_verdict)
-        sheet = parts.html("blank")
-        sheet.value = str(
-            style("views.css", "source.css", "dashboard.css") + self._still.hiding_rule
-        )
-        super().__init__(
-            [
-                sheet,
-                parts.box("bar top", self._banner, self._reveal, self._clock),
-                *([controls.widget, controls.feedback] if controls else []),
-                self._board.widget,
-                self._tabs.widget,
-            ]
-        )
-        parts.with_classes(self, "dashboard stack")
+        super().__init__()
+        self.on_msg(lambda _, message, buffers: self._click(message))
         self._draw()
         if source:
-            threading.Thread(
-                target=self._follow, args=[source], name="ddpkit-dashboard", daemon=True
-            ).start()
-        else:
-            self._wake()
+            threading.Thread(None, self._follow, "ddpkit-dashboard", [source], daemon=True).start()
 
     def __repr__(self) -> str:
         self._catch_up()
@@ -67,76 +77,114 @@ class Dashboard(widgets.Box):  # type: ignore[misc]
 
     def _ipython_display_(self) -> None:
         self._catch_up()
+        self._draw()
         if kernel.in_kernel():
+            bundle, metadata = self._repr_mimebundle_() or ({}, {})
             caption = {"text/plain": "The dashboard's buttons need a running kernel."}
-            display(self._repr_mimebundle_() | caption, raw=True)
-        self._still.display(self._state, self._hidden)
+            display(bundle | caption, metadata=metadata, raw=True)
+        with self._drawing:
+            self._picture.display(self._state, self._hidden)
+
+    def _keep_last_state(self) -> None:
+        """Called just before the world closes, so that the tabs have something to show after."""
+        if source := self._source:
+            with suppress(DdpkitError):
+                self._last_state = source.read_whole()
 
     @property
     def _hidden(self) -> bool:
-        hides = self._source is not None and self._source.hide_verdict
-        return hides and self._revealed_for != self._state.trace.since
+        return self._hides_verdict and self._revealed_for != self._state.trace.since
 
     def _catch_up(self) -> None:
-        if self._source and not self._source.closed:
-            self._state = self._source.read()
+        if (source := self._source) and not source.closed:
+            self._state = source.read()
 
-    def _reveal_verdict(self) -> None:
-        self._revealed_for = self._state.trace.since
-        self._wake()
+    def _click(self, message: parts.Message) -> None:
+        if "reveal" in message:
+            self._revealed_for = self._state.trace.since
+            self._wake()
+        self._tabs.click(message)
+        if controls := self._controls:
+            controls.click(message, self._state)
 
     def _wake(self) -> None:
         self._woken.set()
         if self._source is None:
-            with self._drawing:
-                self._draw()
-                self._tabs.show(self._state, None)
+            self._draw()
 
     def _follow(self, source: DashboardSource) -> None:
-        version: object = None
-        next_change = next_tick = 0.0
+        next_change = next_tick = next_heartbeat = 0.0
         while not source.closed:
             woken = self._woken.wait(_POLL)
             self._woken.clear()
+            now, began = time.monotonic(), time.thread_time()
             try:
-                now, began = time.monotonic(), time.thread_time()
-                latest = source.version()
-                if woken or (now >= next_change and latest != version) or now >= next_tick:
-                    version, self._state = latest, source.read()
-                    self._draw()
-                    self._still.keep_up(self._state, self._hidden)
+                changed = source.version() != self._version or source.bars() != self._state.bars
+                if woken or (changed and now >= next_change) or now >= next_tick:
+                    self._refresh(source)
                     cost = time.thread_time() - began
                     next_change = now + cost * _REST_WHEN_BUSY
                     next_tick = now + max(_TICK, cost * _REST_WHEN_QUIET)
-                self._tabs.show(self._state, version)
+                self._update_tab()
             except Exception as error:
-                if type(error) is StateError:
-                    self._say("○ The ranks are gone, until a restart has started new ones.")
-                else:
-                    parts.show(self._banner, parts.problem(error))
-                    next_change = next_tick = time.monotonic() + _TICK
+                self._notice = _RESTARTING if type(error) is StateError else parts.problem(error)
+                self._draw(with_tab=False)
+            if now >= next_heartbeat:
+                self.send({"heartbeat": True})
+                next_heartbeat = now + _TICK
         self._retire()
 
-    def _draw(self) -> None:
-        trace, report, faults = self._state
-        hidden = self._hidden
-        parts.show(self._banner, overview.banner(trace, report, hidden))
-        can_reveal = hidden and bool(report.findings)
-        self._reveal.description = "Reveal the verdict" if can_reveal else ""
-        parts.with_classes(self._reveal, "" if can_reveal else "blank")
-        parts.show(
-            self._clock, tag("div", overview.countdown(trace)), note(overview.setting(trace))
-        )
-        self._board.show(trace, () if hidden else report.findings, self._tabs.picked)
-        if self._controls:
-            self._controls.show(faults)
+    def _refresh(self, source: DashboardSource) -> None:
+        self._version, self._state, self._notice = source.version(), source.read(), Markup()
+        self._draw()
+
+    def _update_tab(self) -> None:
+        state = self._state
+        if self._hidden:
+            state = state._replace(report=replace(state.report, findings=[]))
+        self._tabs.update(state, self._version)
 
     def _retire(self) -> None:
-        assert self._controls is not None
-        self._controls.close()
-        self._say("○ This world is closed. Below is how it last stood.")
-        parts.show(self._clock)
-        parts.with_classes(self, "dashboard stack closed")
+        with self._drawing:
+            assert self._controls is not None
+            self._controls.close()
+            self._source = self._controls = self._version = None
+            self._state, self._notice = self._last_state or self._state, _CLOSED
+            self._tabs.lose_source(is_whole=self._last_state is not None)
+            self._draw()
 
-    def _say(self, words: str) -> None:
-        parts.show(self._banner, tag("div", words, look="banner chip idle"))
+    def _draw(self, with_tab: bool = True) -> None:
+        with self._drawing, self.hold_sync():
+            state, hidden = self._state, self._hidden
+            if with_tab:
+                self._update_tab()
+            self._picture.keep_up(state, hidden, at_once=self._source is None)
+            self._top = str(self._html(state, hidden))
+            self._page = str(self._tabs.page(self._version))
+            self._still = self._picture.latest
+
+    def _html(self, state: DashboardState, hidden: bool) -> Markup:
+        """Each part keeps its place, empty or not, so that the script keeps its elements."""
+        trace, report, controls = state.trace, state.report, self._controls
+        is_live = controls is not None and not self._notice
+        reveal = parts.button("Reveal the verdict", {"reveal": True}, "world.diagnose()")
+        countdown = tag("div", overview.countdown(trace) * is_live, look="live")
+        head = tag(
+            "div",
+            tag("div", overview.banner(trace, report, hidden), look="verdict"),
+            reveal if hidden and report.findings else "",
+            tag("div", countdown, note(overview.setting(trace)), look="clock"),
+            look="row head",
+        )
+        step_button = partial(controls.step_button, state) if controls and is_live else None
+        return Markup().join(
+            [
+                self._picture.hiding_rule,
+                tag("div", _WITHOUT_KERNEL if is_live else self._notice),
+                head,
+                controls.html(state) if controls else tag("div"),
+                board(state, () if hidden else report.findings, self._tabs.picked, step_button),
+                tag("div", progress.html(state.bars)),
+                self._tabs.bar(),
+            ]
+        )

@@ -1,99 +1,76 @@
-"""The grid as widgets. They are reused from one refresh to the next, so no click is lost."""
+"""The grid, with each rank's state and its Step button."""
 
-import re
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+
+from markupsafe import Markup
 
 from ddpkit.diagnosis import Finding
 from ddpkit.diagnosis.queues.pairing import Position
-from ddpkit.jupyter.dashboard import parts
-from ddpkit.trace import Trace
+from ddpkit.jupyter.dashboard.parts import button
+from ddpkit.jupyter.source import DashboardState
 from ddpkit.trace.words import name_ranks
 from ddpkit.views import grid
-from ddpkit.views.columns import MOST_COLUMNS, Cell
-from ddpkit.views.markup import Piece, Styled, markup, note
-from ddpkit.views.overview import state_of
+from ddpkit.views.columns import Cell
+from ddpkit.views.markup import markup, note, tag
+from ddpkit.views.overview import time_in_state
+from ddpkit.views.signs import WILL_PAUSE, rank_sign
 
-OnStep = Callable[[list[int]], None]
-OnPick = Callable[[Position], None]
-
-
-class Board:
-    """A row for each rank, with a Step button if there is an `on_step`."""
-
-    def __init__(self, on_step: OnStep | None, on_pick: OnPick) -> None:
-        self._on_step = on_step
-        self._on_pick = on_pick
-        self._lines: list[_Line] = []
-        self._table = parts.box("board")
-        self._footnote = parts.html()
-        self.widget = parts.box("stack", self._table, self._footnote)
-
-    def show(self, trace: Trace, findings: Sequence[Finding], picked: Position | None) -> None:
-        layout = grid.lay_out(trace, findings, roll_call=True)
-        needed = sum(1 + len(block.rows) for block in layout.blocks)
-        self._lines += [
-            _Line(self._on_step, self._on_pick) for _ in range(needed - len(self._lines))
-        ]
-        lines = iter(self._lines)
-        for block in layout.blocks:
-            headings = [Cell(words=heading) for heading in block.headings]
-            next(lines).show(Styled(block.title, "strong"), "", [], headings, None)
-            for row in block.rows:
-                state = state_of(trace, trace.ranks[row.ranks[0]])
-                if block is layout.blocks[0]:
-                    next(lines).show(name_ranks(row.ranks), state, row.ranks, row.cells, picked)
-                else:
-                    next(lines).show(name_ranks(row.ranks), "", [], row.cells, picked)
-        self._table.children = [line.widget for line in self._lines[:needed]]
-        parts.show(self._footnote, note(layout.footnote()))
+StepButton = Callable[[list[int]], Markup]
 
 
-class _Line:
-    def __init__(self, on_step: OnStep | None, on_pick: OnPick) -> None:
-        self._ranks: list[int] = []
-        self._can_step = on_step is not None
-        self._name, self._state = parts.html("name"), parts.html("state")
-        self._step = parts.button("", "", lambda: on_step(self._ranks) if on_step else None)
-        self._slots = [_Slot(on_pick) for _ in range(MOST_COLUMNS)]
-        slots = (slot.widget for slot in self._slots)
-        self.widget = parts.box("line", self._name, self._step, self._state, *slots)
+def board(
+    state: DashboardState,
+    findings: Sequence[Finding],
+    picked: Position | None,
+    step_button: StepButton | None,
+) -> Markup:
+    """Without a `step_button` the ranks are not live, and no clock is shown."""
 
-    def show(
-        self,
-        name: Piece,
-        state: Piece,
-        ranks: list[int],
-        cells: Sequence[Cell],
-        picked: Position | None,
-    ) -> None:
-        self._ranks = ranks
-        parts.show(self._name, markup([name]))
-        parts.show(self._state, markup([state]))
-        steps = self._can_step and bool(ranks)
-        self._step.description = "Step" if steps else ""
-        self._step.tooltip = f"world.step({ranks[0] if len(ranks) == 1 else ranks})" * steps
-        parts.with_classes(self._step, "step" if steps else "blank")
-        for slot, cell in zip_longest(self._slots, cells):
-            slot.show(cell or Cell(), picked)
+    def row(ranks: list[int], cells: list[Cell], drops: list[int]) -> Markup:
+        name = tag("span", name_ranks(ranks), look="name")
+        step = step_button(ranks) if step_button else tag("span")
+        who = tag("div", name, step, _state(state, ranks, live=bool(step_button)), look="who")
+        return tag("tr", tag("td", who), *_columns("td", [_cell(c, picked) for c in cells], drops))
+
+    layout = grid.lay_out(state.trace, findings, roll_call=True, apart=state.will_pause)
+    blocks = []
+    for block in layout.blocks:
+        drops = _distances(len(block.headings), block.focus)
+        head = tag("tr", tag("th", block.title), *_columns("th", block.headings, drops))
+        rows = (row(each.ranks, each.cells, drops) for each in block.rows)
+        table = tag("table", tag("thead", head), tag("tbody", *rows))
+        blocks.append(tag("div", table, look="block"))
+    return tag("div", *blocks, note(layout.footnote()), look="board")
 
 
-class _Slot:
-    def __init__(self, on_pick: OnPick) -> None:
-        self._position: Position | None = None
-        self.widget = parts.button(
-            "", "", lambda: on_pick(self._position) if self._position else None
-        )
+def _distances(count: int, focus: list[int]) -> list[int]:
+    """Where there is no room, the columns go in the order of these numbers. A zero stays."""
 
-    def show(self, cell: Cell, picked: Position | None) -> None:
-        self._position = cell.position
-        styled = cell.styled()
-        look = f"cell {styled.look}" if styled.text else "blank"
-        if cell.position is None:
-            look += " inert"
-        elif cell.position == picked:
-            look += " picked"
-        # A narrow button cuts off its end, and the number is what tells buckets apart.
-        self.widget.description = re.sub(r"all_reduce \((bucket \d+)\)", r"\1", styled.text)
-        self.widget.tooltip = f"{styled.text}. Click to see it on every rank" * bool(cell.position)
-        parts.with_classes(self.widget, look)
+    def distance(index: int, center: int) -> int:
+        return 2 * abs(index - center) - (
+            index < center
+        )  # what led up to it outlasts what followed
+
+    return [min(distance(index, center) for center in focus) for index in range(count)]
+
+
+def _columns(name: str, contents: Sequence[str], drops: list[int]) -> list[Markup]:
+    return [
+        tag(name, content, look="", **{"data-drop": drop})
+        for content, drop in zip(contents, drops, strict=True)
+    ]
+
+
+def _state(state: DashboardState, ranks: list[int], live: bool) -> Markup:
+    rank = state.trace.ranks[ranks[0]]
+    sign = WILL_PAUSE if rank.rank in state.will_pause else rank_sign(rank)
+    time = tag("span", time_in_state(state.trace, rank), look="live") if live else ""
+    return tag("span", str(sign.on()), time, look=f"state {sign.look}")
+
+
+def _cell(cell: Cell, picked: Position | None) -> Markup:
+    styled = cell.styled()
+    if cell.position is None:
+        return markup([styled])
+    look = f"cell {styled.look}{' picked' * (cell.position == picked)}"
+    return button(styled.text, {"pick": cell.position}, "See this call on every rank", look)

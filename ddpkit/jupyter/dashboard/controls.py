@@ -1,107 +1,104 @@
 """The buttons. Each makes one call on the world, and shows that call."""
 
-import threading
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from typing import get_args
 
-import ipywidgets as widgets
+from markupsafe import Markup
 
-from ddpkit.jupyter.dashboard import parts
-from ddpkit.jupyter.source import DashboardSource, Steerable
-from ddpkit.trace.faults import Fault
-from ddpkit.views.markup import note
-from ddpkit.views.status import stand
+from ddpkit.jupyter.dashboard import moves, parts
+from ddpkit.jupyter.dashboard.moves import Move
+from ddpkit.jupyter.dashboard.parts import Message
+from ddpkit.jupyter.source import DashboardSource, DashboardState
+from ddpkit.trace.faults import FaultKind
+from ddpkit.views.markup import note, tag
 
-# It gives the words to show after the call, if there are any.
-_Move = Callable[[Steerable], object]
+_SECONDS = Markup(
+    '<label class="dk-seconds">of <input name="seconds" type="number" min="0" value="30"> s</label>'
+)
 
 
 class Controls:
-    def __init__(self, source: DashboardSource, on_move: Callable[[], None]) -> None:
+    def __init__(self, source: DashboardSource, on_change: Callable[[], None]) -> None:
         self._source = source
-        self._on_move = on_move
+        self._on_change = on_change
         # A callback must not block, as Cancel can. One worker keeps the clicks in order.
         self._worker = ThreadPoolExecutor(1, "ddpkit-dashboard-moves")
-        self._faults: dict[Fault, Any] = {}
-        self._rank = widgets.Dropdown(options=range(source.world_size), description="Delay rank")
-        self._seconds = widgets.FloatText(30, description="by")
-        self._planted = parts.box("bar")
-        self._echo = parts.html("echo")
-        parts.show(self._echo, note("Each click shows its Python call here."))
-        unit = parts.html()
-        parts.show(unit, "s")
-        self._rewind_button = self._button("Rewind", "world.rewind()", self._rewind)
-        self.widget = parts.box(
-            "bar",
-            parts.button("Step all", "world.step()", lambda: self.step(None)),
-            self._button("Run", "world.resume()", lambda world: world.resume(wait=False)),
-            self._button("Pause", "world.pause()", lambda world: world.pause(wait=False)),
-            self._rewind_button,
-            self._button("Cancel", "world.cancel()", lambda world: world.cancel()),
-            self._button("Restart", "world.restart()", lambda world: world.restart()),
-            parts.with_classes(self._rank, "field apart"),
-            parts.with_classes(self._seconds, "field"),
-            unit,
-            parts.button("Delay", "world.delay(rank, seconds)", self._delay),
+        self._clicks = 0
+        self._echo = note("Each click shows its Python call here.")
+        self._injector = tag(
+            "span",
+            _select("kind", "Fault", get_args(FaultKind)),
+            _SECONDS,
+            "on rank",
+            _select("rank", "Rank", tuple(range(source.world_size))),
+            parts.button("Inject", {"inject": True}, "Before that rank's next collective"),
+            look="inject",
         )
-        self.feedback = parts.box("bar feedback", self._echo, self._planted)
 
-    def step(self, ranks: list[int] | None) -> None:
-        named = "" if ranks is None else ranks[0] if len(ranks) == 1 else ranks
-        self._submit(f"world.step({named})", partial(_step, ranks=ranks))
+    def html(self, state: DashboardState) -> Markup:
+        toolbar = (_button(move, {"move": label}, state) for label, move in moves.TOOLBAR.items())
+        planted = (
+            _button(moves.remove(fault), {"remove": fault.id}, state, "cell chip delayed")
+            for fault in state.faults
+        )
+        return tag(
+            "div",
+            tag("div", *toolbar, look="row"),
+            tag("div", self._injector, *planted, look="row"),
+            tag("div", self._echo, look="echo"),
+            look="live",
+        )
 
-    def show(self, faults: Sequence[Fault]) -> None:
-        known = self._faults
-        self._faults = {fault: known.pop(fault, None) or self._remover(fault) for fault in faults}
-        self._planted.children = list(self._faults.values())
-        for button in known.values():
-            button.close()
+    def step_button(self, state: DashboardState, ranks: list[int]) -> Markup:
+        return _button(moves.step(ranks), {"step": ranks}, state, "live")
+
+    def click(self, message: Message, shown: DashboardState) -> None:
+        match message:
+            case {"move": label}:
+                move = moves.TOOLBAR[label]
+            case {"step": ranks}:
+                move = moves.step(ranks)
+            case {"inject": _, "kind": kind, "rank": rank, "seconds": seconds}:
+                move = moves.inject(kind, int(rank), float(seconds or math.nan))
+            case {"remove": number} if found := [f for f in shown.faults if f.id == number]:
+                move = moves.remove(found[0])
+            case _:
+                return
+        if not self._source.closed:
+            self._clicks += 1
+            self._worker.submit(self._make, move, self._clicks)
 
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
-        self.show([])
-        for widget in self.widget.children:
-            widget.disabled = True
 
-    def _button(self, label: str, call: str, move: _Move) -> Any:
-        return parts.button(label, call, lambda: self._submit(call, move))
-
-    def _remover(self, fault: Fault) -> Any:
-        remove = self._button(f"{fault}  ✕", "world.remove(fault)", lambda w: w.remove(fault))
-        return parts.with_classes(remove, "cell chip delayed")
-
-    def _rewind(self, world: Steerable) -> None:
-        """The rerun may be long, so another thread waits for it, and Cancel stays free."""
-        tell = partial(self._make, "world.rewind()", lambda _: self._source.await_rewind())
-        outcome = threading.Thread(target=tell, name="ddpkit-dashboard-rewind", daemon=True)
-        world.rewind(wait=False)
-        self._worker.submit(outcome.start)  # after this move has shown its own call
-
-    def _delay(self) -> None:
-        rank, seconds = self._rank.value, self._seconds.value
-        call = f"world.delay({rank}, seconds={seconds:g})"
-        self._submit(call, lambda world: world.delay(rank, seconds))
-
-    def _submit(self, call: str, move: _Move) -> None:
-        if not self._source.closed:
-            self._worker.submit(self._make, call, move)
-
-    def _make(self, call: str, move: _Move) -> None:
-        parts.show(self._echo, note(f"{call} …"))
+    def _make(self, move: Move, click: int) -> None:
+        self._say(note(f"{move.call} …"))
         try:
-            remark = move(self._source.world)
-            parts.show(self._echo, note(f"{call}: {remark}" if isinstance(remark, str) else call))
+            remark = self._obstacle(move) or move.make(self._source, lambda: self._clicks > click)
+            self._say(note(f"{move.call}: {remark}" if isinstance(remark, str) else move.call))
         except Exception as error:
-            parts.show(self._echo, parts.problem(error, call))
-        self._on_move()
+            self._say(parts.problem(error, move.call))
+
+    def _obstacle(self, move: Move) -> str:
+        """By the world as it is now. Restart has none, so it works when nothing can be read."""
+        return move.obstacle(self._source.read()) if move.obstacle else ""
+
+    def _say(self, words: Markup) -> None:
+        self._echo = words
+        self._on_change()
 
 
-def _step(world: Steerable, ranks: list[int] | None) -> str | None:
-    before = world.snapshot()
-    world.step(ranks, wait=False)
-    chosen = before.ranks if ranks is None else [before.ranks[rank] for rank in ranks]
-    if any(rank.state in ("paused", "running", "delayed") for rank in chosen):
-        return None
-    return f"nothing to step. {'; '.join(stand(before, ranks)[:2])}"
+def _button(move: Move, message: Message, state: DashboardState, look: str = "") -> Markup:
+    """One that can do nothing is dimmed. It can still be clicked, and then says why."""
+    obstacle = move.obstacle(state) if move.obstacle else ""
+    look += " futile" * bool(obstacle)
+    return parts.button(move.label, message, obstacle or move.call, look)
+
+
+def _select(name: str, label: str, values: tuple[object, ...]) -> Markup:
+    options = (tag("option", str(value), value=value) for value in values)
+    return Markup('<select name="{}" aria-label="{}">{}</select>').format(
+        name, label, Markup().join(options)
+    )

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from datetime import datetime
 
 import ipykernel  # noqa: F401  its presence is how `explain` knows a notebook
 import pytest
@@ -20,19 +19,16 @@ def box():
 
 
 def paste(box, text):
-    box.children[0].value = text
+    upload(box, {"the paste": text.encode()} if text else {})
 
 
 def upload(box, files):
-    box.children[1].children[0].value = [
-        {"name": name, "type": "", "size": len(data), "content": memoryview(data)}
-        | {"last_modified": datetime(2025, 1, 22)}
-        for name, data in files.items()
-    ]
+    message = {"names": list(files), "size": sum(map(len, files.values()))}
+    box._handle_custom_msg(message, [memoryview(data) for data in files.values()])
 
 
 def shown(box):
-    return box.children[-1].value
+    return box._result["html"]
 
 
 def test_a_paste_shows_its_report_until_it_is_cleared(box):
@@ -58,6 +54,7 @@ def test_uploaded_dumps_replace_the_paste(box, tmp_path):
     write_dumps(tmp_path, {0: STUCK, 1: STUCK, 2: START})
     upload(box, {path.name: path.read_bytes() for path in tmp_path.iterdir()})
     assert box.report.findings[0].culprits == [2]
+    assert "The report on comm_lib_trace_rank_" in shown(box)
 
 
 def test_an_unreadable_upload_says_why(box):

@@ -48,6 +48,20 @@ class Lab:
     def run_all(self):
         self.command("notebook:run-all-cells")
 
+    def start_cell(self, index):
+        """Run a cell, and do not wait for its end."""
+        self.page.evaluate("i => jupyterapp.shell.currentWidget.content.activeCellIndex = i", index)
+        self.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+
+    def restart_kernel(self):
+        self.page.evaluate("void jupyterapp.commands.execute('notebook:restart-kernel')")
+        self.page.locator(".jp-Dialog .jp-mod-accept").click()
+
+    def saved(self, name, index):
+        """The last output of a cell, as the notebook is saved now."""
+        self.command("docmanager:save")
+        return nbformat.read(self.folder / name, 4).cells[index].outputs[-1].data
+
     def run_cell(self, index):
         self.page.evaluate("i => jupyterapp.shell.currentWidget.content.activeCellIndex = i", index)
         self.command("notebook:run-cell")
@@ -80,6 +94,7 @@ def jupyterlab(folder, scale=1):
             page = browser.new_page(
                 viewport={"width": 1240, "height": 1100}, device_scale_factor=scale
             )
+            page.on("dialog", lambda dialog: dialog.accept())  # "Leave site?"
             page.set_default_timeout(_TIMEOUT_MS)
             expect.set_options(timeout=_TIMEOUT_MS)
             yield Lab(page, folder, eventually(lambda: _url(home), _TIMEOUT_MS / 1000), token)

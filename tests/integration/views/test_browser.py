@@ -1,13 +1,19 @@
-"""The dashboard in real JupyterLab, clicked through as a user would."""
+"""The dashboard, rank cells and the paste box in real JupyterLab, used as a user would."""
 
-import nbformat
+import re
+
 import pytest
 from playwright.sync_api import expect
 
+from tests.helpers import eventually
 from tests.integration.views.lab import CHROMIUM, jupyterlab
 from tests.integration.views.programs import HOSTILE, UNEVEN
+from tests.samples import LOGS
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
+
+
+SPAWN = "import ddpkit\nworld = ddpkit.spawn({}, backend='gloo')"
 
 
 @pytest.fixture
@@ -19,13 +25,13 @@ def lab(tmp_path):
 def test_step_delay_hang_and_cancel(lab):
     lab.open(
         "hang.ipynb",
-        "import ddpkit\nworld = ddpkit.spawn(4, backend='gloo')",
+        SPAWN.format(4),
         f"%%ranks --paused\nprint({HOSTILE!r})\n{UNEVEN}",
         "world.dashboard()",
     )
     lab.run_all()
     dashboard = lab.page.locator(".dk-dashboard")
-    states = dashboard.locator(".dk-state .dk-chip")
+    states = dashboard.locator(".dk-state")
     still = lab.page.locator(".dk-still")
 
     def button(name):
@@ -35,11 +41,11 @@ def test_step_delay_hang_and_cancel(lab):
     button("Step").first.click()
     expect(states).to_contain_text(["waiting", "paused", "paused", "paused"])
 
-    dashboard.get_by_label("Delay rank").select_option("3")
+    dashboard.get_by_label("Rank", exact=True).select_option("3")
     dashboard.get_by_role("spinbutton").fill("500")
     button("Step all").click()
     expect(button("✓ all_reduce")).to_have_count(4)
-    button("Delay").click()
+    button("Inject").click()
     fault = dashboard.get_by_role("button", name="delay of 500 s on rank 3")
     expect(fault).to_be_visible()
     button("Run").click()
@@ -61,8 +67,7 @@ def test_step_delay_hang_and_cancel(lab):
     # What a reader with no kernel gets is the hang, not the pause that the cell first showed.
     expect(still).to_contain_text("! barrier")
     expect(still).to_be_hidden()
-    lab.command("docmanager:save")
-    saved = nbformat.read(lab.folder / "hang.ipynb", 4).cells[2].outputs[-1].data
+    saved = lab.saved("hang.ipynb", 2)
     assert "collective-mismatch: rank 2" in saved["text/plain"]
     assert "! barrier" in saved["text/html"]
 
@@ -76,3 +81,107 @@ def test_step_delay_hang_and_cancel(lab):
     lab.page.reload()
     expect(still).to_be_visible()
     expect(lab.page.get_by_text("model not found")).to_be_hidden()
+    expect(still).to_contain_text("This picture of the dashboard is not live")
+
+
+def test_after_a_kernel_restart_it_says_that_the_ranks_are_gone(lab):
+    lab.open("hang.ipynb", SPAWN.format(4), f"%%ranks\n{UNEVEN}", "world.dashboard()")
+    lab.run_all()
+    dashboard = lab.page.locator(".dk-dashboard")
+    expect(dashboard).to_contain_text(re.compile(r"waiting \d+ s"), use_inner_text=True)
+    expect(dashboard).not_to_contain_text("ranks are gone", use_inner_text=True)
+
+    lab.restart_kernel()
+    expect(dashboard).to_contain_text("so these ranks are gone", use_inner_text=True)
+    assert not re.search(r"waiting \d|timeout in|Step", dashboard.inner_text())
+    (marked,) = dashboard.get_by_role("row").filter(has_text="! barrier").all_inner_texts()
+    assert marked.split()[:4] == ["rank", "2", "…", "waiting"]
+
+
+def test_after_a_reload_the_saved_picture_is_still_the_last_state(lab):
+    blocks = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\nworld.cancel()"
+    lab.open("hang.ipynb", SPAWN.format(4), f"%%ranks\n{UNEVEN}", "world.dashboard()", blocks)
+    for index in range(3):
+        lab.run_cell(index)
+    dashboard, still = lab.page.locator(".dk-dashboard"), lab.page.locator(".dk-still")
+    expect(dashboard).to_contain_text("! barrier")
+    lab.start_cell(3)
+    assert "! barrier" in lab.saved("hang.ipynb", 2)["text/html"]
+
+    lab.page.reload()
+    expect(still).to_contain_text("is not live")
+    (lab.folder / "go").touch()
+    expect(dashboard).to_contain_text("ranks 0-3 are idle")
+    eventually(lambda: "ranks 0-3: idle" in lab.saved("hang.ipynb", 2)["text/plain"], 60)
+    assert "! barrier" not in lab.saved("hang.ipynb", 2)["text/html"]
+    expect(still).to_be_hidden()
+
+
+# Whether all of an element's text is inside the dashboard, with nothing cut off or scrolled away.
+IS_WHOLE = """element => {
+  const own = element.getBoundingClientRect();
+  const frame = element.closest(".dk-dashboard").getBoundingClientRect();
+  return own.width > 0 && own.left >= frame.left && own.right <= frame.right
+    && frame.right <= innerWidth && element.scrollWidth <= element.clientWidth + 1;
+}"""
+
+
+@pytest.mark.parametrize("ranks", [4, 16])
+def test_in_a_narrow_window_what_differs_stays_whole(lab, ranks):
+    lab.open("hang.ipynb", SPAWN.format(ranks), f"%%ranks\n{UNEVEN}", "world.dashboard()")
+    lab.run_all()
+    dashboard = lab.page.locator(".dk-dashboard")
+    expect(dashboard).to_contain_text("! barrier")
+    lab.command("filebrowser:activate")
+    marks = dashboard.locator(".dk-marked .dk-chip")
+    expect(marks).to_have_count(3)
+    differing = dashboard.locator("[data-drop='0']")
+    assert differing.first.inner_text() == "seq 4, calls differ"
+    for width in 960, 720:
+        lab.page.set_viewport_size({"width": width, "height": 1400})
+        shown = [*differing.all(), *marks.all(), *dashboard.locator(".dk-state").all()]
+        eventually(lambda shown=shown: all(each.evaluate(IS_WHOLE) for each in shown))
+    expect(dashboard.get_by_text("seq 1", exact=True)).to_be_hidden()
+
+
+def test_rich_output_bars_and_completion_in_a_rank_cell(lab):
+    cell = """%%ranks
+import matplotlib.pyplot as plt, pandas as pd
+from tqdm.notebook import trange
+plt.plot([0, rank]); plt.show()
+display(pd.DataFrame({"loss": [1.5]}))
+only_on_ranks = 1
+for _ in trange(2 + rank, mininterval=0): dist.barrier()"""
+    lab.open("cell.ipynb", SPAWN.format(2), cell, "%%ranks\nonly_on")
+    lab.run_cell(0)
+    lab.run_cell(1)
+    outputs = lab.page.locator(".jp-OutputArea")
+    expect(outputs.locator("img")).to_have_count(2)
+    expect(outputs.locator("table.dataframe")).to_have_count(1)
+    expect(outputs.locator("progress")).to_have_attribute("value", "67")
+
+    editor = lab.page.locator(".jp-Cell .cm-content").last
+    editor.click()
+    editor.press("Control+End")
+    editor.press("Tab")
+    expect(editor).to_contain_text("only_on_ranks")
+
+
+def test_the_paste_box_always_shows_the_latest_input(lab):
+    lab.open("log.ipynb", "import ddpkit\nddpkit.explain()", "Out[1].report.findings[0].culprits")
+    lab.run_cell(0)
+    box = lab.page.locator(".dk-paste")
+    result, upload = box.locator(".dk-result"), box.locator("input")
+    for _ in range(2):
+        box.locator("textarea").fill((LOGS / "syncbn-rank1.log").read_text())
+        expect(result).to_contain_text("The report on the paste")
+        upload.set_input_files(LOGS / "rank0-validation.log")
+        expect(result).to_contain_text("The report on rank0-validation.log")
+    expect(result).to_contain_text("this report is Out[1].report")
+    lab.run_cell(1)
+    expect(lab.page.locator(".jp-OutputArea-executeResult").last).to_contain_text("[0]")
+
+    (large := lab.folder / "large.log").write_text("x" * 12_000_000)
+    upload.set_input_files(large)
+    expect(result.get_by_role("alert")).to_contain_text("large.log: that is 12.0 MB")
+    expect(result).not_to_contain_text("rank 0")

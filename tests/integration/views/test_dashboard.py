@@ -1,53 +1,46 @@
-"""The dashboard's widgets on real ranks. test_browser.py puts a browser in front of them."""
+"""The dashboard on real ranks. test_browser.py puts a browser in front of it."""
 
 import gc
 import html
+import json
 import os
 import re
 import signal
 import threading
 
-import ipywidgets as widgets
 import pytest
 
 import ddpkit
 from tests.helpers import eventually, is_gone, pids, states
-from tests.integration.views.programs import UNEVEN
+from tests.integration.views.programs import LATE, UNEVEN
 
 
 class Screen:
+    """Reads what the kernel draws, and sends what the script would."""
+
     def __init__(self, world):
         self._dashboard = world.dashboard()
+        self.fields = {"kind": "delay", "seconds": "30", "rank": "0", "expression": ""}
 
-    def all(self, kind, root=None):
-        root = root or self._dashboard
-        inner = [
-            found for child in getattr(root, "children", ()) for found in self.all(kind, child)
-        ]
-        return [root] * isinstance(root, kind) + inner
+    @property
+    def html(self):
+        return self._dashboard._top + self._dashboard._page
 
     @property
     def text(self):
-        pages = " ".join(widget.value for widget in self.all(widgets.HTML))
-        words = html.unescape(re.sub(r"(?s)<style>.*?</style>|<.*?>", "", pages))
-        return " ".join([words, *(button.description for button in self.all(widgets.Button))])
+        return html.unescape(re.sub(r"(?s)<style>.*?</style>|<.*?>", "", self.html))
 
     def shows(self, words):
         eventually(lambda: words in self.text)
 
     def click(self, label, index=0):
-        buttons = eventually(
-            lambda: [b for b in self.all(widgets.Button) if b.description == label]
-        )
-        buttons[index].click()
+        button = rf'<button[^>]* data-send="([^"]*)"[^>]*>{re.escape(label)}</button>'
+        message = eventually(lambda: re.findall(button, self.html))[index]
+        self._dashboard._handle_custom_msg(self.fields | json.loads(html.unescape(message)), [])
 
-    def open(self, title):
-        (tabs,) = self.all(widgets.Tab)
-        tabs.selected_index = tabs.titles.index(title)
-
-    def type(self, kind, value):
-        (field,) = self.all(kind)
-        field.value = value
+    def compare(self, expression):
+        self.fields["expression"] = expression
+        self.click("Variables")
 
 
 def dashboard_threads():
@@ -61,7 +54,7 @@ def test_a_step_on_a_waiting_rank_says_whom_it_waits_for(world):
     screen.shows("rank 1 is waiting")
     screen.shows("timeout in 10:00, clock stopped")
     screen.click("Step", 1)
-    screen.shows("nothing to step. rank 1: waiting in all_reduce (default group, seq 1), for ranks")
+    screen.shows("Nothing to step. rank 1: waiting in all_reduce (default group, seq 1), for ranks")
     screen.click("Step all")
     screen.shows("paused before all_reduce (default group, seq 2)")
 
@@ -78,37 +71,38 @@ def test_pause_stops_a_running_world(spawn):
 
 def test_a_fault_can_be_removed_and_a_bad_one_is_explained(world):
     screen = Screen(world)
-    screen.click("Delay")
+    screen.click("Inject")
     screen.click("delay of 30 s on rank 0 before its next collective  ✕")
     eventually(lambda: "✕" not in screen.text)
     assert world.faults == []
 
-    screen.type(widgets.FloatText, -1)
-    screen.click("Delay")
+    screen.fields["seconds"] = "-1"
+    screen.click("Inject")
     screen.shows("✗ world.delay(0, seconds=-1): A delay is zero or more seconds")
 
 
 def test_every_tab_shows_the_hang(stuck):
     screen = Screen(stuck)
     screen.shows("dist.barrier()  ← … rank 2 waiting in barrier (default group, seq 4)")
-    screen.open("Stacks")
+    screen.shows("for x in batches:  ← ! cause: the loop ended after 3 passes on rank 2")
+    screen.click("Stacks")
     screen.shows("└─ rank 2")
-    screen.open("Variables")
+    screen.click("Variables")
     screen.shows("batchesrank 2! odd one outfloat32[3, 2]")
-    screen.type(widgets.Text, "len(batches)")
+    screen.compare("len(batches)")
     screen.shows("len(batches) differs: rank 2 is the odd one out")
-    screen.type(widgets.Text, "dist.barrier()")
+    screen.compare("dist.barrier()")
     screen.shows("would put one rank out of step")
     screen.click("! barrier")
     screen.shows("rank 2… unfinishedbarrierrun [1], line 4")
-    screen.open("Timeline")
-    eventually(lambda: any("<img" in page.value for page in screen.all(widgets.HTML)))
+    screen.click("Timeline")
+    eventually(lambda: "<img" in screen.html)
 
 
 def test_output_arrives_while_a_rank_still_runs(spawn):
     world = spawn(2)
     screen = Screen(world)
-    screen.open("Output")
+    screen.click("Output")
     world.run("import time\nfor i in range(5000): print('line', i)\ntime.sleep(600)", wait=False)
     screen.shows("line 4999")
     screen.shows("Only the last 200 lines are shown.")
@@ -123,6 +117,7 @@ def test_a_hidden_verdict_waits_for_a_click_in_every_run(spawn):
         screen.shows("… barrier")
         for form in screen.text, repr(world.dashboard()):
             assert "mismatch" not in form
+            assert "cause:" not in form
             assert "odd one out" not in form
         screen.click("Reveal the verdict")
         screen.shows("collective-mismatch: rank 2")
@@ -200,3 +195,122 @@ def test_rewind_pauses_the_ranks_before_the_cause(stuck):
     assert states(stuck) == ["paused"] * 4
     screen.click("Rewind")
     screen.shows("There is nothing to rewind to")
+
+
+def test_run_to_divergence_and_step_line(world):
+    world.run(UNEVEN, paused=True)
+    screen = Screen(world)
+    screen.click("Run to divergence")
+    screen.shows("▷ barrier")
+    assert [rank.upcoming.seq for rank in world.wait().ranks] == [4] * 4
+
+    world.cancel()
+    world.run("breakpoint()\nx = 1\ny = 2")
+    screen.click("Step line")
+    eventually(lambda: {rank.site.line for rank in world.wait().ranks} == {2})
+
+
+def test_a_later_click_ends_a_run_to_divergence(spawn):
+    world = spawn(2)
+    world.run("while True: dist.barrier()", paused=True)
+    screen = Screen(world)
+    screen.click("Run to divergence")
+    screen.shows("✓ barrier")
+    screen.click("Cancel")
+    screen.shows("ranks 0,1 are idle")
+
+
+@pytest.mark.parametrize("kind", ["hang", "skip", "exception", "kill"])
+def test_every_fault_has_a_button(spawn, kind):
+    screen = Screen(world := spawn(2))
+    screen.fields |= {"kind": kind, "rank": "1"}
+    screen.click("Inject")
+    screen.shows(f'world.inject("{kind}", 1)')
+    assert eventually(lambda: [(fault.kind, fault.rank) for fault in world.faults]) == [(kind, 1)]
+
+
+def test_a_button_that_can_do_nothing_says_why(spawn):
+    screen = Screen(world := spawn(4, fast_forward=True))
+    screen.click("Step all")
+    screen.shows("world.step(): No rank is in a cell")
+    screen.click("Cancel")
+    screen.shows("world.cancel(): Nothing is running")
+    world.run(LATE)
+    for label, call in ("Step", "step(0)"), ("Step all", "step()"), ("Step line", "step_line()"):
+        screen.click(label)
+        screen.shows(f"world.{call}: The timeout has stopped the clock")
+
+
+def test_a_pause_on_idle_ranks_shows_until_a_cancel_or_the_next_cell(world):
+    screen = Screen(world)
+    screen.click("Pause")
+    screen.shows("‖ idle, will pause")
+    screen.click("Cancel")
+    eventually(lambda: "will pause" not in screen.text)
+    assert {rank.state for rank in world.run("dist.barrier()").ranks} == {"idle"}
+
+    world.pause(2)
+    eventually(lambda: screen.text.count("idle, will pause") == 1)
+    world.run("dist.barrier()")
+    eventually(lambda: "will pause" not in screen.text)
+    assert states(world) == ["waiting", "waiting", "paused", "waiting"]
+
+
+def test_variables_are_marked_as_old_while_the_ranks_run(spawn):
+    screen = Screen(world := spawn(2))
+    world.run("count = 0")
+    screen.click("Variables")
+    eventually(
+        lambda: "count" in screen.text.partition("Collective")[2] and "old" not in screen.text
+    )
+    world.run("while True: count += 1", wait=False)
+    screen.shows("These values are old")
+    world.cancel()
+    eventually(lambda: "These values are old" not in screen.text)
+
+
+def test_a_closed_worlds_tabs_show_how_it_last_stood(world):
+    world.run(f"print('said')\n{UNEVEN}")
+    screen = Screen(world)
+    world.close()
+    screen.shows("This world is closed")
+    pages = {"Stacks": "└─ rank 2", "Output": "[0-3] said", "Variables": "went with the ranks"}
+    for tab, words in (pages | {"! barrier": "rank 2… unfinishedbarrier"}).items():
+        screen.click(tab)
+        screen.shows(words)
+    screen.click("Timeline")
+    eventually(lambda: "<img" in screen.html)
+    assert not re.search(r"timeout in|waiting \d|Step", screen.text)
+
+
+def test_each_group_has_its_members_with_their_state_and_step(spawn):
+    world = spawn(5)
+    world.run("low, high = dist.new_group([0, 1]), dist.new_group([2, 3])")
+    world.run("if rank < 4: dist.barrier(high if rank > 1 else low)", paused=True)
+    screen = Screen(world)
+    row = "rank {}Step‖ paused▷ barrier".format
+    screen.shows(f"group 1seq 1{row(0)}{row(1)}group 2seq 1{row(2)}{row(3)}other ranksrank 4Step○")
+    screen.click("Step", 3)
+    eventually(lambda: states(world) == ["paused", "paused", "paused", "waiting", "idle"])
+
+
+def test_a_bar_shows_where_each_rank_stopped(spawn):
+    screen = Screen(world := spawn(2))
+    world.run("from tqdm import trange\nfor _ in trange(3 + rank, mininterval=0): dist.barrier()")
+    screen.shows("[1]  75% 3/4")
+
+
+def test_a_restart_does_not_pull_the_ranks_from_under_a_snapshot(spawn):
+    screen = Screen(world := spawn(2))
+    for _ in range(5):
+        world.run("while True: pass", wait=False)
+        before = pids(world)
+        screen.click("Restart")
+        while True:
+            try:
+                if pids(world) != before:
+                    break
+            except ddpkit.StateError as error:
+                if "closed" not in str(error):
+                    raise
+    screen.shows("ranks 0,1 are idle")

@@ -42,6 +42,17 @@ def test_a_wait_is_put_down_to_the_rank_that_came_last(spawn):
     assert figure._repr_png_()[0].startswith(b"\x89PNG")
 
 
+def test_time_runs_evenly_so_a_stall_fills_the_picture(spawn):
+    world = spawn(2, timeout=10 * HOUR, fast_forward=True)
+    world.delay(1, HOUR, before=20)
+    world.run("for _ in range(40): dist.barrier()")
+    figure = world.timeline()
+    assert any(words.startswith("waiting 3,6") for words in words_in(figure))
+    lanes = figure.axes[0]
+    assert lanes.get_xscale() == "linear"
+    assert lanes.get_xlim() == pytest.approx((0, HOUR), abs=ROUGHLY)
+
+
 def test_an_open_wait_shows_and_still_does_after_a_cancel(spawn):
     world = spawn(4, fast_forward=True)
     world.run(LATE)
