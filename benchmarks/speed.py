@@ -216,6 +216,14 @@ def verdict(ranks):
         return now - max(world.eval("began", rank) for rank in range(ranks))
 
 
+def dashboard_refresh(ranks):
+    """Reading a hung world and drawing all but the open tab, in the kernel."""
+    with ddpkit.spawn(ranks, backend="gloo") as world:
+        world.run(f"for _ in range(20): {FIRST_CALL}\n{FIRST_CALL} if rank else dist.barrier()")
+        dashboard = world.dashboard()
+        return lap(lambda: dashboard._refresh(dashboard._source), 50)
+
+
 def diagnose_large():
     """A generated trace: 4,096 ranks of 32 calls, with one rank's last call mismatched."""
     from ddpkit.diagnosis import diagnose
@@ -305,6 +313,8 @@ FIGURES = {
     "cpu-hung": (lambda: cpu_at_rest(f"if rank: {FIRST_CALL}"), "%", None, 2),
     "verdict": (lambda: verdict(4), "s", None, 1),
     "verdict-64": (lambda: verdict(64), "s", None, 1),
+    "dashboard": (lambda: dashboard_refresh(4), "ms", None, None),
+    "dashboard-64": (lambda: dashboard_refresh(64), "ms", None, None),
     "diagnose-4096": (diagnose_large, "s", None, 2),
     "explain-4096": (explain_large, "s", None, None),
 }

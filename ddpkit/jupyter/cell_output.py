@@ -27,8 +27,10 @@ class CellOutput(Console):
         self._handle: DisplayHandle | None = None
         self._bars: list[str] = []
         self._next_redraw = 0.0
+        self._bars_are_last = True  # no output has come after theirs
 
     def _write(self, lines: list[Line]) -> None:
+        self._bars_are_last &= self._handle is None or not lines
         for is_text, run in groupby(lines, lambda line: line.display is None):
             if is_text:
                 super()._write(list(run))
@@ -60,7 +62,11 @@ class CellOutput(Console):
     def _show_bars(self, final: bool) -> None:
         if not final and time.monotonic() < self._next_redraw:
             return
-        if (bars := self._state.progress_bars()) == self._bars:
+        bars = self._state.progress_bars()
+        if final and bars and self._handle and not self._bars_are_last:
+            self._handle.update({"text/plain": ""}, raw=True)  # they stay, so beside the verdict
+            self._start_afresh()
+        if bars == self._bars:
             return
         self._bars, self._next_redraw = bars, time.monotonic() + _REDRAW
         bundle = {"text/plain": "\n".join(bars)}

@@ -48,6 +48,7 @@ def _rows(rank: RankSnapshot) -> Iterator[Line]:
     state, queue = signs.rank_sign(rank).on(), rank.queue
     if not queue:
         empty = signs.NO_RECORD.word if not rank.has_calls_on_record else "nothing queued"
+        empty = rank.activity or empty
         where = str(rank.site) if rank.site and rank.state != "idle" else ""
         yield (state, Styled(empty, "dim"), "", "", "", where)
     for index, call in enumerate(queue[:_MOST_CALLS]):

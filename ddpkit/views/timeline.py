@@ -35,6 +35,7 @@ _DPI = 160
 _MOST_CALLS = 150  # of a rank; more would be a smear
 _MOST_HOLDUPS = 4
 _MOST_LABELLED = 16  # lanes
+_NOISE = 0.01  # of the longest wait
 _LONG_SHARE = 0.2  # of the width
 
 
@@ -73,7 +74,8 @@ def draw(trace: Trace) -> Timeline:
     _join_meetings(axes, activity)
     _mark_events(axes, activity)
     room = _MOST_HOLDUPS * max(1, (height - 1.1) / 2)
-    _draw_holdups(beside, holdups, room, live=trace.origin == "live")
+    telling = [each for each in holdups if each.seconds >= holdups[0].seconds * _NOISE]
+    _draw_holdups(beside, telling, room, live=trace.origin == "live")
     return figure
 
 

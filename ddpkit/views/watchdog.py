@@ -16,6 +16,8 @@ class WatchdogLog(Displayed, str, view="watchdog"):
 
 
 def watchdog_log(trace: Trace) -> WatchdogLog:
+    if trace.origin == "stacks":
+        return WatchdogLog("# Stacks hold no calls, so the watchdog's log cannot be simulated.")
     remarks, timeouts = _rebuild(trace) if trace.evidence else _simulate(trace)
     lines = [line for timeout in timeouts for line in _lines(trace, timeout)]
     return WatchdogLog("\n".join([*(f"# {remark}" for remark in remarks), *lines]))

@@ -26,8 +26,8 @@ def board(
 ) -> Markup:
     """Without a `step_button` the ranks are not live, and no clock is shown."""
 
-    def row(ranks: list[int], cells: list[Cell], drops: list[int]) -> Markup:
-        name = tag("span", name_ranks(ranks), look="name")
+    def row(ranks: list[int], cells: list[Cell], drops: list[int], width: int) -> Markup:
+        name = tag("span", name_ranks(ranks), look="name", style=f"width:{width}ch")
         step = step_button(ranks) if step_button else tag("span")
         who = tag("div", name, step, _state(state, ranks, live=bool(step_button)), look="who")
         return tag("tr", tag("td", who), *_columns("td", [_cell(c, picked) for c in cells], drops))
@@ -37,7 +37,8 @@ def board(
     for block in layout.blocks:
         drops = _distances(len(block.headings), block.focus)
         head = tag("tr", tag("th", block.title), *_columns("th", block.headings, drops))
-        rows = (row(each.ranks, each.cells, drops) for each in block.rows)
+        width = max((len(name_ranks(each.ranks)) for each in block.rows), default=0)
+        rows = (row(each.ranks, each.cells, drops, width) for each in block.rows)
         table = tag("table", tag("thead", head), tag("tbody", *rows))
         blocks.append(tag("div", table, look="block"))
     return tag("div", *blocks, note(layout.footnote()), look="board")

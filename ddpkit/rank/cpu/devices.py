@@ -19,8 +19,8 @@ from ddpkit.rank import frames, internals
 from ddpkit.rank.cpu.notice import say_once
 
 
-def swap_devices() -> None:
-    index, count = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+def swap_devices(count: int) -> None:
+    index = int(os.environ["LOCAL_RANK"])
     both = {"device_count": count, "synchronize": None, "reset_peak_memory_stats": None}
     answers: dict[Any, dict[str, Any]] = {
         torch.cuda: {

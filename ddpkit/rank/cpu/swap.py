@@ -22,6 +22,7 @@ from ddpkit.rank.calls import backends
 from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.cpu.devices import swap_devices
 from ddpkit.rank.cpu.frameworks import swap_frameworks
+from ddpkit.rank.cpu.host import Host
 from ddpkit.rank.cpu.notice import say_once
 
 _CPU = torch.device("cpu")
@@ -29,11 +30,11 @@ _LIKE = ["empty", "full", "ones", "rand", "randint", "randn", "zeros"]
 _NEW = ["empty", "full", "ones", "tensor", "zeros"]
 
 
-def swap_cuda_for_cpu() -> None:
+def swap_cuda_for_cpu(host: Host) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # there may be GPUs, only too few
     _swap_tensors()
     _swap_groups()
-    swap_devices()
+    swap_devices(host.gpu_count)
     swap_frameworks()
 
 

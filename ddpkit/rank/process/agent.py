@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ddpkit.rank import bugs, frames, internals
+from ddpkit.rank.cpu.host import Host
 from ddpkit.rank.cpu.swap import swap_cuda_for_cpu
 from ddpkit.rank.failures import describe_error
 from ddpkit.rank.guard.lookahead import Lookahead
@@ -124,7 +125,7 @@ class Agent:
     def _prepare_for(self, script: m.Script) -> None:
         Rendezvous(self._status, self._tap)
         if script.cpu_swap and self._on_cpu:
-            swap_cuda_for_cpu()
+            swap_cuda_for_cpu(Host(int(os.environ["LOCAL_WORLD_SIZE"]), print, None))
 
     def _handle(self, command: m.Command) -> None:
         match command:
