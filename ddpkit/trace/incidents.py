@@ -47,7 +47,8 @@ class TransportError(Incident):
     """One line of an error of NCCL's own, which takes several."""
 
     kind: TransportKind
-    text: str = ""
+    result: str = ""  # NCCL's name for the class of error
+    detail: str = ""
     host: str | None = None  # that printed it
     peer: str | None = None  # the host at the other end
     seq: int | None = None  # of the call that failed

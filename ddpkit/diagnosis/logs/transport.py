@@ -93,7 +93,15 @@ def find_transport_error(run: Run) -> Finding | None:
         return None  # a rank that times out closes its connections
     meaning = _MEANINGS[kind]
     alike = [error for error in errors if error.kind == kind]
-    first = max(alike, key=lambda error: (bool(error.peer), bool(error.host), len(error.text)))
+    first = max(
+        alike,
+        key=lambda error: (
+            bool(error.peer),
+            bool(error.host),
+            bool(error.detail),
+            bool(error.result),
+        ),
+    )
     ranks = known(error.rank for error in errors)
     reporters = known(error.rank for error in alike) or ranks
     peer = _most_named([error.peer for error in alike]) or "a peer"
@@ -101,7 +109,8 @@ def find_transport_error(run: Run) -> Finding | None:
     where = f" on {name_many(reporters)}" if reporters else f" on {hosts}" if hosts else ""
 
     call = next((error for error in errors if error.op), None)
-    seen = [f'NCCL said: "{first.text}".'] if first.text else []
+    quote = first.detail or first.result
+    seen = [f'NCCL said: "{quote}".'] if quote else []
     if call:
         name = ops.from_log(call.op or "").name
         seen.append(f"The call that failed was {name} (seq {call.seq}). It did not time out.")

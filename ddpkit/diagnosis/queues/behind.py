@@ -14,50 +14,6 @@ from ddpkit.trace.words import name_many
 _MOST_PLACES = 4
 
 
-def find_behind(waits: Waits) -> list[Finding]:
-    """One finding for all of them, under which the waits of the other ranks are folded."""
-    if waits.trace.origin != "dump" or waits.trace.backend == "gloo":
-        return []
-    progress = _Progress(waits)
-    heads = [waits.call_of(rank) for rank in waits.awaited]
-    stopped = [c for c in heads if progress.peers_past(c) and not progress.is_outdated(c.rank)]
-    behind = ranks_of(stopped)
-    waiting = sorted(set(waits.awaited).difference(behind))
-    # A rank that has nothing in flight, and that others need, is a plainer cause.
-    needed = {rank for call in heads for rank in waits.need(call).absent}
-    if not behind or not waiting or not needed <= waits.awaited.keys():
-        return []
-
-    seen = [
-        f"{name_many(ranks_of(side))} had not finished {describe(side[0])} ({place(side[0])}), "
-        f"which {name_many(progress.peers_past(side[0]))} had."
-        for side in split(stopped, position)[:_MOST_PLACES]
-    ]
-    seen.append(f"{name_many(waiting, 'waits', 'wait')} in later calls, or in sends and recvs.")
-    they = name_many(behind)
-    return [
-        Finding(
-            kind="absent-rank",
-            certainty="likely",
-            headline=f"{name_many(behind, 'is behind its', 'are behind their')} peers, which "
-            f"finished calls that {'it' if len(behind) == 1 else 'they'} did not",
-            group=stopped[0].group,
-            seq=stopped[0].seq,
-            culprits=behind if len(behind) <= len(waiting) else [],
-            waiting=waiting,
-            sites=marks(waits, stopped),
-            seen=seen,
-            likely=advice.ranked(
-                [
-                    f"the GPU failed or hung on {they}, so that nothing more finished there.",
-                    f"the job was healthy, and {they} wrote the dump a moment before the rest.",
-                ]
-            ),
-            help=f"read what {they} printed last, for a CUDA error, and `dmesg` on that node.",
-        )
-    ]
-
-
 class _Progress:
     """How far each rank has finished in each group, though a dump may omit the finished calls."""
 
@@ -82,3 +38,61 @@ class _Progress:
             for group in {call.group for call in snapshot.queue if self.peers_past(call)}
             for peer in self._waits.groups[group]
         )
+
+
+def find_behind(waits: Waits) -> list[Finding]:
+    """One finding for all of them, under which the waits of the other ranks are folded."""
+    if waits.trace.origin != "dump" or waits.trace.backend == "gloo":
+        return []
+    progress = _Progress(waits)
+    heads = [waits.call_of(rank) for rank in waits.awaited]
+    # A rank that has nothing in flight, and that others need, is a plainer cause.
+    if not all(waits.need(call).absent <= waits.awaited.keys() for call in heads):
+        return []
+    overtaken = [call for call in heads if progress.peers_past(call)]
+    if not overtaken or len(overtaken) == len(heads):
+        return []
+    stopped = [call for call in overtaken if not progress.is_outdated(call.rank)]
+    return [_behind(waits, progress, stopped) if stopped else _outdated(ranks_of(overtaken))]
+
+
+def _behind(waits: Waits, progress: _Progress, stopped: list[Collective]) -> Finding:
+    behind = ranks_of(stopped)
+    waiting = sorted(set(waits.awaited).difference(behind))
+    seen = [
+        f"{name_many(ranks_of(side))} had not finished {describe(side[0])} ({place(side[0])}), "
+        f"which {name_many(progress.peers_past(side[0]))} had."
+        for side in split(stopped, position)[:_MOST_PLACES]
+    ]
+    seen.append(f"{name_many(waiting, 'waits', 'wait')} in later calls, or in sends and recvs.")
+    they = name_many(behind)
+    return Finding(
+        kind="absent-rank",
+        certainty="likely",
+        headline=f"{name_many(behind, 'is behind its', 'are behind their')} peers, which "
+        f"finished calls that {'it' if len(behind) == 1 else 'they'} did not",
+        group=stopped[0].group,
+        seq=stopped[0].seq,
+        culprits=behind if len(behind) <= len(waiting) else [],
+        waiting=waiting,
+        sites=marks(waits, stopped),
+        seen=seen,
+        likely=advice.ranked(
+            [
+                f"the GPU failed or hung on {they}, so that nothing more finished there.",
+                f"the job was healthy, and {they} wrote the dump a moment before the rest.",
+            ]
+        ),
+        help=f"read what {they} printed last, for a CUDA error, and `dmesg` on that node.",
+    )
+
+
+def _outdated(ranks: list[int]) -> Finding:
+    return Finding(
+        kind="absent-rank",
+        certainty="unknown",
+        headline=f"{name_many(ranks)} went on after its dump, so the dumps cannot be compared",
+        seen=["A peer had finished calls that such a dump does not show as issued."],
+        likely=["the dumps were written while the job still moved, or are from different runs."],
+        help="write all the dumps again once the job stands still, into an empty folder.",
+    )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePath
@@ -13,7 +16,7 @@ from ddpkit.errors import ReadError
 from ddpkit.readers import limits
 from ddpkit.readers.flight_recorder.batches import Row, unbatched
 from ddpkit.readers.flight_recorder.entries import Entries
-from ddpkit.readers.flight_recorder.fields import Record, items_of, value_of
+from ddpkit.readers.flight_recorder.fields import LARGEST, Record, items_of, value_of
 from ddpkit.readers.flight_recorder.pickles import load_plain
 from ddpkit.readers.names import group_label, rank_number
 from ddpkit.trace import Collective
@@ -40,6 +43,19 @@ class Dump:
     last_completed: dict[int, int]  # by those ids, also for groups that have no entry
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A dump is many containers and no cycle, so the search for one only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_dump(name: str, data: bytes | str, written_at: float | None, keep: int) -> Dump:
     """Read a pickle or JSON text, keeping its unfinished calls and `keep` finished ones."""
     content = _content(data)
@@ -105,10 +121,11 @@ def _unfenced(text: str) -> str:
 
 
 def _row(reader: Entries, index: int, entry: Record) -> Row:
-    name = reader.name_of(entry)
-    seq = None
-    if name.op not in ("send", "recv") and not entry.get("is_p2p"):
-        seq = value_of(entry, "collective_seq_id" if "collective_seq_id" in entry else "seq_id", 0)
+    name, seq = reader.name_of(entry), entry.get("collective_seq_id")
+    if name.op in ("send", "recv") or entry.get("is_p2p"):
+        seq = None
+    elif type(seq) is not int or not 0 <= seq <= LARGEST:
+        seq = value_of(entry, "collective_seq_id", value_of(entry, "seq_id", 0))
     done = bool(entry.get("retired")) or entry.get("state") == "completed"
     return Row(index, entry, name, seq, done)
 

@@ -23,6 +23,7 @@ _HARMLESS = re.compile(
     b"(?:%b){0,4096}"
     % b"|".join(
         [
+            (pickle.BINGET + b".") * 4,  # a list of frames is a long run of these
             _any_of(pickle.BINGET, pickle.BININT1, pickle.BINPUT, pickle.PROTO) + b".",
             _any_of(
                 *(pickle.MARK, pickle.EMPTY_LIST, pickle.EMPTY_DICT, pickle.EMPTY_TUPLE),

@@ -16,14 +16,14 @@ from itertools import accumulate, chain, pairwise
 
 # Longer than any message, so one that straddles two blocks is whole in the chunk of the first.
 _MARGIN = 4096
-# Up to here everything is searched. Beyond it, only a block that holds a sign, and the next.
+# Up to here everything is searched. Beyond it, only a block with a sign in it or near it.
 _THOROUGH_LENGTH = 1 << 20
 # Each message has one of these in it or beside it, once all but letters and colons is taken out.
 # Every one more slows the reading of a long log by two percent.
 _SIGNS = (
     *(b"rror:", b"imedout", b"timesout", b"collective", b"pyline", b"arrier"),
     *(b"exitcode", b"signal", b"withreturn", b"terminatedwith", b"OMPNUM"),
-    *(b"NCCLWARN", b"cudaDev", b"byGPU"),
+    *(b"NCCLWARN", b"cudaDev", b"byGPU", b"CUDAerror", b"watchdog", b"Rendezvous"),
 )
 _NOT_IN_SIGNS = bytes(set(range(256)).difference(f"{string.ascii_letters}:".encode()))
 _NO_SPACES = dict.fromkeys(code for code in range(128) if chr(code).isspace())
@@ -47,6 +47,8 @@ _PREFIX = re.compile(
 )
 # With the line break gone, its tag would seem to belong to the next line.
 _EMPTY_LINE = re.compile(r"rank\d+\]:[ ]*$", re.MULTILINE)
+# C++ stacks say nothing, and are half of what a timeout prints.
+_NATIVE_FRAMES = re.compile(r"\n(?:frame #\d.{1,400}\.so[.\d]*\)\n)+")
 _JSON_LINE = re.compile(r'^[^{\n]{0,80}(\{[ ]*".*\}),?[ ]*$', re.MULTILINE)
 _TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "text", "line", "body")
 # Where another process's message is glued to the end of a line.
@@ -123,11 +125,11 @@ def chunks(blocks: Iterable[str]) -> Iterator[Chunk]:
     previous, offset, follows_sign = "", 0, False
     for own, following in pairwise(chain(_at_line_ends(blocks), [""])):
         after = following[: following.find("\n", _MARGIN, 2 * _MARGIN) + 1 or _MARGIN]
-        has_sign = offset < _THOROUGH_LENGTH or _has_sign(own, after)
-        if has_sign or follows_sign:
+        if offset < _THOROUGH_LENGTH or follows_sign or _has_sign(own, after):
             start = previous.rfind("\n", -2 * _MARGIN, -_MARGIN) + 1 or -_MARGIN
             yield Chunk(previous[start:], own, after)
-        previous, offset, follows_sign = own, offset + len(own), has_sign
+            follows_sign = _has_sign(own[-2 * _MARGIN :])
+        previous, offset = own, offset + len(own)
 
 
 def _has_sign(*parts: str) -> bool:
@@ -158,7 +160,7 @@ def _clean(text: str) -> str:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "{" in text and ('{"' in text or '{ "' in text):
         text = _JSON_LINE.sub(_collected, text)
-    return _EMPTY_LINE.sub("", without_prefixes(text))
+    return _EMPTY_LINE.sub("", without_prefixes(_NATIVE_FRAMES.sub("\n", text)))
 
 
 def without_prefixes(text: str) -> str:

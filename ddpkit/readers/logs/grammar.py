@@ -10,20 +10,24 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ddpkit.readers.logs.chunks import Chunk, chunks
-from ddpkit.readers.logs.tags import Tags, tags_before
+from ddpkit.readers.logs.repeats import WaitFields
+from ddpkit.readers.logs.tags import Tags, fields_before, tags_before
 from ddpkit.trace import Site
 from ddpkit.trace.evidence import Fact
 
 _LONGEST_QUOTE = 200
 
 
-class Counters(NamedTuple):
+@dataclass(slots=True)
+class TimeoutLine:
+    fields: WaitFields
+
+
+@dataclass(slots=True)
+class Counters:
     """The line after a watchdog's timeout or error, which alone names the group."""
 
-    tags: Tags
-    seq: int
-    last_enqueued: int
-    last_completed: int
+    fields: WaitFields
 
 
 class Frame(NamedTuple):
@@ -61,7 +65,17 @@ class Launch:
     """torchrun is starting its processes."""
 
 
-Message = Fact | Counters | Frame | TracebackEdge | CallStack | SummaryEntry | RootCause | Launch
+Message = (
+    Fact
+    | TimeoutLine
+    | Counters
+    | Frame
+    | TracebackEdge
+    | CallStack
+    | SummaryEntry
+    | RootCause
+    | Launch
+)
 
 
 @dataclass(slots=True)
@@ -81,6 +95,10 @@ class Hit:
     def tags(self) -> Tags:
         return tags_before(self.chunk.text, self.match.start())
 
+    def wait_fields(self) -> WaitFields:
+        """Those that its tags give."""
+        return fields_before(self.chunk.text, self.match.start())
+
     def before(self, length: int) -> str:
         start = self.match.start()
         return self.chunk.text[max(0, start - length) : start]
@@ -99,7 +117,7 @@ Parser = Callable[[Hit], Message | None]
 
 class Rule:
     def __init__(self, clue: str, pattern: str, parse: Parser) -> None:
-        self.clue = clue.replace(" ", "")
+        self.clue = _skeleton(clue)
         self.parse = parse
         self._source = pattern
 
@@ -129,11 +147,17 @@ class Grammar:
         return register
 
 
+def _skeleton(text: str) -> bytes:
+    return text.encode("ascii", "ignore").translate(None, b" 0123456789")
+
+
 def scan(blocks: Iterable[str], rules: Sequence[Rule]) -> Iterator[tuple[Message, Hit]]:
     """Every message of a log, in order, with the place where it stands."""
     clues = {rule.clue for rule in rules}
     for chunk in chunks(blocks):
-        present = {clue for clue in clues if chunk.text.rfind(clue) >= 0}
+        # Without their numbers, the lines of a thousand ranks are a few lines a thousand times.
+        distinct = b"".join(set(_skeleton(chunk.text).split(b"[rank]:")))
+        present = {clue for clue in clues if distinct.rfind(clue) >= 0}
         found = [
             (start, match, rule.parse)
             for rule in rules

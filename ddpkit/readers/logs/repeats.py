@@ -1,35 +1,35 @@
 """Putting together the several lines that tell of one timeout, or of one process."""
 
-from dataclasses import fields, replace
-from operator import attrgetter
+from dataclasses import replace
+from typing import Any
 
 from ddpkit.trace.evidence import Exit, Fact, Wait
 from ddpkit.trace.incidents import Incident
 
-_FIELDS = [each.name for each in fields(Wait)]
-_values = attrgetter(*_FIELDS)
+# Those fields of a Wait that some lines gave. A large job prints tens of thousands of such lines,
+# and dicts merge many times faster than frozen records do.
+WaitFields = dict[str, Any]
+
+_UNKNOWN: WaitFields = dict.fromkeys(["rank", "printed_rank", "group", "seq", "op", "timeout_ms"])
 
 
-def is_repeat(first: Wait, second: Wait) -> bool:
+def is_repeat(first: WaitFields, second: WaitFields) -> bool:
     """Whether two lines tell of one timeout. Each line has only some of its fields."""
-    if first.seq != second.seq or first.backend != second.backend:
+    if first.get("seq") != second.get("seq"):
         return False
-    pairs = (
-        (first.rank, second.rank),
-        (first.group, second.group),
-        (first.op, second.op),
-        (first.ran_ms, second.ran_ms),
-        (first.numel_in, second.numel_in),
-    )
-    return not [a for a, b in pairs if a != b and a is not None and b is not None]
+    for key in "rank", "group", "op", "ran_ms", "numel_in", "backend":
+        if key in first and key in second and first[key] != second[key]:
+            return False
+    return True
 
 
-def merged(first: Wait, second: Wait) -> Wait:
+def merged(first: WaitFields, second: WaitFields) -> WaitFields:
     """The first, with its gaps filled from the second."""
-    known = _values(first)
-    pairs = zip(known, _values(second), strict=True)
-    filled = tuple([b if a is None or a is False or a == () else a for a, b in pairs])
-    return first if filled == known else Wait(**dict(zip(_FIELDS, filled, strict=True)))
+    return second | first
+
+
+def as_wait(fields: WaitFields) -> Wait:
+    return Wait(**_UNKNOWN | fields)
 
 
 def merged_exit(first: Exit | None, second: Exit) -> Exit:

@@ -5,15 +5,21 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
-from ddpkit.readers.logs.repeats import after_timeout, is_repeat, merged, merged_exit
+from ddpkit.readers.logs.repeats import (
+    WaitFields,
+    after_timeout,
+    as_wait,
+    is_repeat,
+    merged,
+    merged_exit,
+)
 from ddpkit.readers.logs.segments import LogSegment
 from ddpkit.readers.names import group_label
-from ddpkit.trace import DEFAULT_GROUP
-from ddpkit.trace.evidence import Exit, Run, Wait
+from ddpkit.trace.evidence import Exit, Run
 
 _MOST_CANDIDATES = 100  # for any one search, which keeps the work linear
+_IDENTIFIERS = ("rank", "printed_rank", "ran_ms")  # of a timeout, the surest first
 
 
 def runs(files: Sequence[Sequence[LogSegment]]) -> list[Run]:
@@ -41,16 +47,19 @@ class _RunBuilder:
     def __init__(self, segment: LogSegment, node: int) -> None:
         self.waits = segment.all_waits
         self.facts = segment.facts
+        self.segments = 1
         # Containers give every node the same pids.
         self.exits = {(node, pid): each for pid, each in segment.exits.items()}
         self.nodes = {each.first_rank for each in segment.exits.values()} - {None}
         self.files = {segment.file: None}
         self.attempt = re.findall(r"attempt_(\d+)", segment.file)  # from torchrun's --log-dir
-        self.at = next((wait.at for wait in self.waits if wait.at), None)
-        self.timeout = max((w.timeout_ms or w.ran_ms or 0 for w in self.waits), default=0) / 1000
-        self.seqs = {wait.seq for wait in self.waits}
-        self.lines = {(_number(w), w.seq, w.ran_ms) for w in self.waits if w.op}
-        self.waiters = {wait.rank for wait in self.waits if wait.op and wait.rank is not None}
+        self.at = next((wait["at"] for wait in self.waits if "at" in wait), None)
+        limits = (wait.get("timeout_ms") or wait.get("ran_ms", 0) for wait in self.waits)
+        self.timeout = max(limits, default=0) / 1000
+        self.seqs = {wait.get("seq") for wait in self.waits}
+        with_op = [wait for wait in self.waits if "op" in wait]
+        self.lines = {(_number(wait), wait.get("seq"), wait.get("ran_ms")) for wait in with_op}
+        self.waiters = {wait["rank"] for wait in with_op if "rank" in wait}
         speakers = [*map(_number, self.waits), *(fact.rank for fact in self.facts)]
         self.speakers = {rank for rank in speakers if rank is not None}
         self.highest = max(self.speakers, default=-1)
@@ -93,6 +102,7 @@ class _RunBuilder:
         self.facts |= dict.fromkeys(map(after_timeout, other.facts)) if is_later else other.facts
         for key, each in other.exits.items():
             self.exits[key] = merged_exit(self.exits.get(key), each)
+        self.segments += 1
         self.nodes |= other.nodes
         self.files |= other.files
         self.attempt = self.attempt or other.attempt
@@ -106,12 +116,16 @@ class _RunBuilder:
         self.ended |= other.ended
 
     def run(self) -> Run:
-        waits = _numbered(_described(_once_each(self.waits)))
+        # Within one segment, only the lines without a global rank can still be repeats.
+        is_folded = self.segments == 1 and all("rank" in wait for wait in self.waits)
+        waits = map(
+            as_wait, _numbered(_described(self.waits if is_folded else _once_each(self.waits)))
+        )
         return Run((*waits, *self.facts, *self.exits.values()), tuple(self.files))
 
 
-def _number(wait: Wait) -> int | None:
-    return wait.printed_rank if wait.rank is None else wait.rank
+def _number(wait: WaitFields) -> int | None:
+    return wait.get("rank", wait.get("printed_rank"))
 
 
 def _ranks_on_node(exits: dict[int, Exit], speakers: set[int]) -> set[int]:
@@ -124,20 +138,13 @@ def _ranks_on_node(exits: dict[int, Exit], speakers: set[int]) -> set[int]:
     return set(range(first, first + size))
 
 
-def _once_each(waits: list[Wait]) -> list[Wait]:
+def _once_each(waits: list[WaitFields]) -> list[WaitFields]:
     """Folds repeats, such as the one after `what():`, which lacks the global rank."""
-    kept: list[Wait] = []
+    kept: list[WaitFields] = []
     places: dict[object, list[int]] = defaultdict(list)
-    for wait in sorted(waits, key=lambda wait: wait.rank is None):
-        keys = [
-            ("rank", wait.rank, wait.seq),
-            ("duration", wait.ran_ms, wait.seq),
-            ("printed", wait.printed_rank, wait.seq),
-        ]
-        if wait.rank is not None:
-            candidates = places[keys[0]]
-        else:
-            candidates = places[keys[1 if wait.printed_rank is None else 2]]
+    for wait in sorted(waits, key=lambda wait: "rank" not in wait):
+        keys = [(name, wait.get(name), wait.get("seq")) for name in _IDENTIFIERS]
+        candidates = places[next((key for key in keys if key[1] is not None), keys[-1])]
         repeated = (i for i in candidates[:_MOST_CANDIDATES] if is_repeat(kept[i], wait))
         if (index := next(repeated, None)) is not None:
             kept[index] = merged(kept[index], wait)
@@ -148,26 +155,21 @@ def _once_each(waits: list[Wait]) -> list[Wait]:
     return kept
 
 
-def _described(waits: list[Wait]) -> list[Wait]:
+def _described(waits: list[WaitFields]) -> list[WaitFields]:
     """Groups were matched by GUID. Now each gets its description, which not every line has."""
     names = {
-        w.group: group_label(w.group, w.description) for w in waits if w.group and w.description
+        w["group"]: group_label(w["group"], w["description"]) for w in waits if "description" in w
     }
-    names.pop(DEFAULT_GROUP, None)
-    return [replace(w, group=names[w.group]) if w.group in names else w for w in waits]
+    return [w | {"group": names[w["group"]]} if w.get("group") in names else w for w in waits]
 
 
-def _numbered(waits: list[Wait]) -> list[Wait]:
+def _numbered(waits: list[WaitFields]) -> list[WaitFields]:
     """Takes printed ranks as global where the log gives no others and nothing speaks against it."""
-    bare = [wait for wait in waits if wait.rank is None and wait.printed_rank is not None]
-    calls = Counter((wait.printed_rank, wait.seq) for wait in bare if wait.seq is not None)
-    tagged = {wait.rank for wait in waits}
-    subgroups = any(wait.group or wait.printed_rank in tagged for wait in bare)
+    bare = [wait for wait in waits if "rank" not in wait and "printed_rank" in wait]
+    calls = Counter((wait["printed_rank"], wait["seq"]) for wait in bare if "seq" in wait)
+    tagged = {wait.get("rank") for wait in waits}
+    subgroups = any("group" in wait or wait["printed_rank"] in tagged for wait in bare)
     if not subgroups and max(calls.values(), default=0) <= 1:
-        waits = [
-            replace(wait, rank=wait.printed_rank, rank_assumed=True)
-            if wait.rank is None and wait.printed_rank is not None
-            else wait
-            for wait in waits
-        ]
-    return sorted(waits, key=lambda wait: (wait.rank is None, _number(wait) or 0))
+        for wait in bare:
+            wait.update(rank=wait["printed_rank"], rank_assumed=True)
+    return sorted(waits, key=lambda wait: ("rank" not in wait, _number(wait) or 0))

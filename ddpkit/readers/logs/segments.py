@@ -17,12 +17,13 @@ from ddpkit.readers.logs.grammar import (
     Message,
     RootCause,
     SummaryEntry,
+    TimeoutLine,
     TracebackEdge,
 )
-from ddpkit.readers.logs.repeats import after_timeout, is_repeat, merged, merged_exit
+from ddpkit.readers.logs.repeats import WaitFields, after_timeout, is_repeat, merged, merged_exit
 from ddpkit.readers.logs.surroundings import surroundings_of
 from ddpkit.trace import DEFAULT_GROUP, Site
-from ddpkit.trace.evidence import Exit, Fact, Traceback, Wait
+from ddpkit.trace.evidence import Exit, Fact, Traceback
 from ddpkit.trace.incidents import Death, DeviceError, Interruption, TransportError
 
 _LAUNCHER = ("distributed/launcher/api.py", "distributed/run.py", "distributed/launch.py")
@@ -35,13 +36,13 @@ Speaker = tuple[int | None, int | None]  # the global rank or, failing that, the
 @dataclass
 class LogSegment:
     file: str
-    waits: dict[Speaker, list[Wait]] = field(default_factory=dict)
+    waits: dict[Speaker, list[WaitFields]] = field(default_factory=dict)
     facts: dict[Fact, None] = field(default_factory=dict)  # an ordered set
     exits: dict[int, Exit] = field(default_factory=dict)  # by pid
     code: dict[Site, str] = field(default_factory=dict)
 
     @property
-    def all_waits(self) -> list[Wait]:
+    def all_waits(self) -> list[WaitFields]:
         return [wait for waits in self.waits.values() for wait in waits]
 
 
@@ -75,10 +76,11 @@ class _Reader:
 
     def add(self, message: Message, hit: Hit) -> None:
         match message:
-            case Wait():
-                self._add_wait(message, hit)
+            case TimeoutLine():
+                self._add_timeout(message.fields, hit)
             case Counters():
-                self._add_counters(message, hit)
+                if not self._errored or not self._follows_an_error(message.fields):
+                    self._add_timeout(message.fields, hit)
             case Launch():
                 self.cut()
             case Frame(rank, site, code):
@@ -97,7 +99,7 @@ class _Reader:
                 self._add_exit(message)
             case CallStack(tags, stack):
                 if waits := self._segment.waits.get(_speaker(tags.rank, tags.printed_rank)):
-                    waits[-1] = replace(waits[-1], stack=stack)
+                    waits[-1]["stack"] = stack
             case DeviceError() | TransportError():
                 self._errored.add(message.rank)
                 self._add_raised(message)
@@ -159,56 +161,48 @@ class _Reader:
         self._segment.exits[message.pid] = merged_exit(known, message)
         self._torchrun_failed |= message.code is not None
 
-    def _add_wait(self, wait: Wait, hit: Hit) -> None:
-        speaker = _speaker(wait.rank, wait.printed_rank)
-        if self._torchrun_failed or self._is_later_run(wait, speaker):
+    def _add_timeout(self, line: WaitFields, hit: Hit) -> None:
+        speaker = _speaker(line.get("rank"), line.get("printed_rank"))
+        earlier = self._segment.waits.get(speaker, [])[-_RECENT:]
+        repeated = [fields for fields in earlier if is_repeat(fields, line)]
+        if (
+            self._torchrun_failed
+            or self._is_much_later(line)
+            or (earlier and not repeated and _is_next_run(earlier, line))
+        ):
             self._start_segment()
+            repeated = []
+        self._latest = line.get("at", self._latest)
+        if repeated:
+            repeated[0].update(merged(repeated[0], line))
+            return
         if not self._segment.waits and (surroundings := surroundings_of(hit)):
             self._segment.facts[surroundings] = None
-        self._latest = wait.at or self._latest
-        waits = self._segment.waits.setdefault(speaker, [])
-        for index in range(max(0, len(waits) - _RECENT), len(waits)):
-            if is_repeat(waits[index], wait):
-                waits[index] = merged(waits[index], wait)
-                return
         self._count()
-        waits.append(wait)
+        self._segment.waits.setdefault(speaker, []).append(line)
 
-    def _is_later_run(self, wait: Wait, speaker: Speaker) -> bool:
+    def _is_much_later(self, line: WaitFields) -> bool:
         """A timeout ends the job, and the next one takes a whole timeout to come about."""
-        gap = abs(wait.at - self._latest) if wait.at and self._latest else 0
-        if (limit := wait.timeout_ms or wait.ran_ms) and 1000 * gap > limit:
-            return True
-        earlier = self._segment.waits.get(speaker, [])[-_RECENT:]
-        if not earlier or wait.rank is None or wait.seq is None or wait.op is None:
+        limit = line.get("timeout_ms") or line.get("ran_ms")
+        if not limit or not self._latest:
             return False
-        # Its next timeout in this run could only be for a call that it had already queued.
-        return not any(is_repeat(old, wait) for old in earlier) and any(
-            (old.seq, old.op) == (wait.seq, wait.op)
-            or (old.group == DEFAULT_GROUP and wait.seq > (old.last_enqueued or wait.seq))
-            for old in earlier
-        )
+        return bool(1000 * abs(line.get("at", self._latest) - self._latest) > limit)
 
-    def _add_counters(self, counters: Counters, hit: Hit) -> None:
-        tags = counters.tags
-        waits = self._segment.waits.get(_speaker(tags.rank, tags.printed_rank))
-        last = waits[-1] if waits and waits[-1].seq == counters.seq else None
-        if last is None and (tags.speaker in self._errored or self._errored == {None}):
-            return  # the watchdog prints them after an error too
-        if last and last.last_enqueued is not None and last.group == tags.group:
-            return
-        counted = Wait(
-            backend=last.backend if last else "nccl",
-            rank=tags.rank,
-            printed_rank=tags.printed_rank,
-            group=tags.group,
-            description=tags.description,
-            group_ambiguous=tags.group_ambiguous,
-            seq=counters.seq,
-            op=None,
-            timeout_ms=None,
-            last_enqueued=counters.last_enqueued,
-            last_completed=counters.last_completed,
-            at=tags.at,
-        )
-        self._add_wait(counted, hit)
+    def _follows_an_error(self, counters: WaitFields) -> bool:
+        """The watchdog prints its counters after an error too, which is no timeout."""
+        rank = counters.get("rank")
+        waits = self._segment.waits.get(_speaker(rank, counters.get("printed_rank")), [])
+        timed_out = any(is_repeat(fields, counters) for fields in waits[-_RECENT:])
+        return not timed_out and (rank in self._errored or self._errored == {None})
+
+
+def _is_next_run(earlier: list[WaitFields], line: WaitFields) -> bool:
+    """A rank's next timeout in one run could only be for a call that it had already queued."""
+    if not line.keys() >= {"rank", "seq", "op"}:
+        return False
+    seq = line["seq"]
+    return any(
+        (old.get("seq"), old.get("op")) == (seq, line["op"])
+        or (old.get("group") == DEFAULT_GROUP and seq > (old.get("last_enqueued") or seq))
+        for old in earlier
+    )

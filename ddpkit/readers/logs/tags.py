@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from datetime import datetime
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddpkit.readers.names import rank_number
 from ddpkit.trace import DEFAULT_GROUP
@@ -36,8 +36,6 @@ class Tags(NamedTuple):
     rank: int | None = None
     printed_rank: int | None = None
     group: str | None = None
-    description: str | None = None
-    group_ambiguous: bool = False
     at: float | None = None
 
     @property
@@ -47,32 +45,42 @@ class Tags(NamedTuple):
 
 
 def tags_before(text: str, end: int) -> Tags:
-    start = max(0, end - _REACH)
+    return Tags(*map(fields_before(text, end).get, Tags._fields))
+
+
+def fields_before(text: str, end: int) -> dict[str, Any]:
+    """Those of a Wait's fields that the tags give."""
+    start = end - _REACH if end > _REACH else 0
     # Most lines start at a global rank, and trying that first spares the search.
     nearest = text.rfind("rank", start, end)
     tags = (nearest >= 0 and _TAGS.match(text, nearest, end)) or _TAGS.search(text, start, end)
     if not tags:
-        return Tags()
+        return {}
     rank, date, time, guid, number, description, group_rank, comm_rank, comm, watchdog, printed = (
         tags.groups()
     )
+    fields: dict[str, Any] = {}
     group, group_rank = guid or number or comm, group_rank or comm_rank
-    # Elsewhere a printed rank counts within its group, and a bare `[Rank R]` within any group.
-    in_default_group = group_rank if group == "0" else None
-    return Tags(
-        rank_number(rank or in_default_group),
-        rank_number(printed or group_rank or watchdog),
-        DEFAULT_GROUP if group == "0" else group,
-        description,
-        number not in (None, "0") and not description,
-        _seconds(date, time),
-    )
+    if group == "0":
+        # Elsewhere a printed rank counts within its group, and a bare `[Rank R]` within any group.
+        fields["group"], rank = DEFAULT_GROUP, rank or group_rank
+    elif group:
+        fields["group"] = group
+        if description:
+            fields["description"] = description
+        elif number:
+            fields["group_ambiguous"] = True
+    if rank:
+        fields["rank"] = rank_number(rank)
+    if printed := printed or group_rank or watchdog:
+        fields["printed_rank"] = fields["rank"] if printed == rank else rank_number(printed)
+    if date and (at := _seconds(date, time)):
+        fields["at"] = at
+    return fields
 
 
 @lru_cache(maxsize=64)  # a job's ranks time out within the same few seconds
-def _seconds(date: str | None, time: str) -> float | None:
-    if date is None:
-        return None
+def _seconds(date: str, time: str) -> float | None:
     try:
         moment = datetime.fromisoformat(f"2000-{date[:-2]:0>2}-{date[-2:]}T{time}")
     except ValueError:

@@ -25,6 +25,8 @@ from tests.samples.logs import (
     traceback,
     verdict,
 )
+from tests.unit.readers.test_clues import CLUES
+from tests.unit.readers.test_incidents import INCIDENTS
 from tests.unit.readers.test_messages import VERDICTS
 
 SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -72,6 +74,7 @@ FORMS = {
     "ray": prefixed("\x1b[36m(RayTrainWorker pid=41, ip=10.0.0.2)\x1b[0m "),
     "kubernetes": prefixed("2025-01-22T13:30:37.927897011Z stderr F "),
     "tee": prefixed("[default1]:"),
+    "docker compose": prefixed("trainer-1  | "),
     "stderr": prefixed("stderr: "),
     "line numbers": each_line(lambda number, line: f"{number:6}\t{line}"),
     "plain line numbers": each_line(lambda number, line: f"{number} {line}"),
@@ -92,6 +95,28 @@ def test_forms_of_every_other_message(form):
         # A first line that is not a message, as the clipped form loses part of it.
         text = f"start\n{text}\n"
         assert verdict(FORMS[form](text)) == clean_verdict(text)
+
+
+def outline(text):
+    """A quote ends with its line, which not every form keeps, so this leaves out the wording."""
+    report = ddpkit.explain(text)
+    findings = [(f.kind, f.certainty, f.culprits, f.waiting, f.seq) for f in report.findings]
+    return report.world_size, findings, report.timeouts
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_errors_and_clues(form):
+    texts = {case: f"start\n{text}\n" for case, (text, *_) in (INCIDENTS | CLUES).items()}
+    assert [
+        case for case, text in texts.items() if outline(FORMS[form](text)) != outline(text)
+    ] == []
+
+
+def test_every_message_is_found_deep_in_a_long_log(monkeypatch):
+    texts = {case: text for case, (text, *_) in (VERDICTS | INCIDENTS | CLUES).items()}
+    expected = {case: verdict(text + "\n") for case, text in texts.items()}
+    monkeypatch.setattr("ddpkit.readers.logs.chunks._THOROUGH_LENGTH", 0)
+    assert [case for case, text in texts.items() if verdict(text + "\n") != expected[case]] == []
 
 
 @pytest.mark.parametrize("form", ["crlf", "one line", "wrapped at 80", "json lines", "utf-16"])
@@ -215,10 +240,11 @@ def test_any_bytes_give_a_report_or_a_reason(start, rest):
     assert explain_or_refuse(start + rest)
 
 
-@settings(SEEDED, max_examples=200)
+@settings(SEEDED, max_examples=400)
 @given(st.randoms(use_true_random=True))
 def test_shuffled_and_damaged_messages_give_a_report_or_a_reason(dice):
-    texts = [case[0] for case in VERDICTS.values()] + [recorded(name) for name in REPORTS]
+    texts = [case[0] for case in (VERDICTS | INCIDENTS | CLUES).values()]
+    texts += [recorded(name) for name in REPORTS]
     lines = "\n".join(dice.sample(texts, 3)).splitlines()
     text = "\n".join(dice.choices(lines, k=dice.randint(1, 20)))
     numbers = ["0", "1", "-1", "3", "9" * 19, "9" * 5000, ""]

@@ -2,9 +2,9 @@
 
 import re
 
-from ddpkit.readers.logs.grammar import Grammar, Hit
+from ddpkit.readers.logs.grammar import Grammar, Hit, TimeoutLine
 from ddpkit.readers.names import rank_number
-from ddpkit.trace.evidence import Disagreement, Fingerprint, MissedBarrier, Symptom, Wait
+from ddpkit.trace.evidence import Disagreement, Fingerprint, MissedBarrier, Symptom
 from ddpkit.trace.incidents import ModelMismatch, UnusedParameters
 
 MESSAGES = Grammar()
@@ -13,16 +13,9 @@ MESSAGES = Grammar()
 @MESSAGES.message(
     "Timed out waiting", r"Timed out waiting (?P<ms>INT) ms for (?:recv|send) operation to complete"
 )
-def _gloo_timeout(hit: Hit) -> Wait:
-    return Wait(
-        backend="gloo",
-        rank=hit.tags().rank,
-        printed_rank=None,
-        group=None,
-        seq=None,
-        op=None,
-        timeout_ms=hit.number("ms"),
-    )
+def _gloo_timeout(hit: Hit) -> TimeoutLine:
+    rank = {} if hit.tags().rank is None else {"rank": hit.tags().rank}
+    return TimeoutLine({"backend": "gloo", "timeout_ms": int(hit["ms"]), **rank})
 
 
 _ADDRESS = r"\[([\w.:%]{1,60})\]:\d"

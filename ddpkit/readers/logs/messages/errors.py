@@ -1,6 +1,7 @@
 """The errors of GPUs, and NCCL's own."""
 
 import re
+from dataclasses import replace
 
 from ddpkit.readers.logs.grammar import Grammar, Hit
 from ddpkit.readers.logs.tags import tags_before
@@ -54,55 +55,50 @@ _DETAIL_REACH = 200
 _NEXT_LINE = r"NCCL (?: INFO | WARN ) | rank\d+\]:"
 # As in `node3:4711:4790 [0] misc/socket.cc:50 NCCL WARN`.
 _WARNING_HOST = r"([\w.-]+):\d+:\d+ \[\d+\] \S+ (?:\(\w+\) )?$"
+# NCCL may have had no last error to give, and then the next line is some other message.
+_SOMETHING_ELSE = r"$|\[|Exception raised|Traceback|frame #|terminate called"
 _PEER = r"(?:peer|from|to) ([\w.:%-]+)<\d+>"
 
 
-def _detail(hit: Hit) -> TransportKind | None:
-    start = hit.match.start("text")
-    text = re.split(_NEXT_LINE, hit.chunk.text[start : start + _DETAIL_REACH], flags=re.X)[0]
-    found = ((re.search(pattern, text, re.X), kind) for kind, pattern in _DETAILS.items())
-    return min(((match.start(), kind) for match, kind in found if match), default=(0, None))[1]
-
-
-def _transport_error(
-    hit: Hit, kind: TransportKind, rank: int | None, host: str | None = None
-) -> TransportError:
-    text = hit.quote("text")
+def _detail(hit: Hit, start: int) -> TransportError | None:
+    """The error that the line at `start` tells of, if it is a known one."""
+    line = re.split(_NEXT_LINE, hit.chunk.text[start : start + _DETAIL_REACH], flags=re.X)[0]
+    matches = {kind: re.search(pattern, line, re.X) for kind, pattern in _DETAILS.items()}
+    found = {match.start(): kind for kind, match in matches.items() if match}
+    if not found:
+        return None
+    text = hit.chunk.rest_of_line(start, _DETAIL_REACH)
     peer = re.search(_PEER, text)
-    return TransportError(
-        rank=rank, kind=kind, text=text, host=host, peer=peer[1] if peer else None
-    )
+    return TransportError(kind=found[min(found)], detail=text, peer=peer[1] if peer else None)
 
 
-@MESSAGES.message("NCCL WARN", r"NCCL WARN (?P<text>.)")
+@MESSAGES.message("NCCL WARN", r"NCCL WARN")
 def _warning(hit: Hit) -> TransportError | None:
-    if not (kind := _detail(hit)):
+    if not (error := _detail(hit, hit.match.end())):
         return None
     host = re.search(_WARNING_HOST, hit.chunk.line_before(hit.match.start()))
-    return _transport_error(hit, kind, None, host[1] if host else None)
+    return replace(error, host=host[1] if host else None)
 
 
-@MESSAGES.message("Last error:", r"Last error: (?: \[rank\d+\]: )? (?P<text>.)")
+@MESSAGES.message("Last error:", r"Last error:")
 def _last_error(hit: Hit) -> TransportError | None:
-    kind = _detail(hit)
-    if kind is None and re.match(r"C(?:uda|UDA)|Failed to CUDA", hit.quote("text")):
-        kind = "cuda"
-    if kind is None:
-        # NCCL may have had none to give, and then the next line is some other message.
-        is_missing = re.match(
-            r"\[|Exceptionraised|Traceback|frame#|[EW]\d{4}", hit["text"] + hit.after(20)
-        )
-        if is_missing or not re.search(r"nccl[A-Z]\w+:", hit.before(300)):
-            return None
-    return _transport_error(hit, kind or "other", hit.tags().rank)
+    rank, start = hit.tags().rank, hit.match.end()
+    if tag := re.match(rf".{{0,80}}?\[rank{rank}\]:", hit.after(100)):  # that of the next line
+        start += tag.end()
+    if error := _detail(hit, start):
+        return replace(error, rank=rank)
+    text = hit.chunk.rest_of_line(start, _DETAIL_REACH)
+    if not re.search(r"nccl[A-Z]\w+:", hit.before(300)) or re.match(_SOMETHING_ELSE, text):
+        return None
+    kind: TransportKind = "cuda" if re.match(r"Cuda|CUDA|Failed to CUDA", text) else "other"
+    return TransportError(rank=rank, kind=kind, detail=text)
 
 
-@MESSAGES.message("Duplicate GPU", r"(?P<text>Duplicate GPU detected)")
-@MESSAGES.message("shared memory segment", r"(?P<text>Error while \w{1,12} shared memory segment)")
+@MESSAGES.message("Duplicate GPU", r"Duplicate GPU detected")
+@MESSAGES.message("shared memory segment", r"Error while \w{1,12} shared memory segment")
 def _detail_alone(hit: Hit) -> TransportError | None:
     """People often paste just this line."""
-    kind = _detail(hit)
-    return _transport_error(hit, kind, None) if kind else None
+    return _detail(hit, hit.match.start())
 
 
 _RESULTS: dict[str, TransportKind] = {
@@ -123,4 +119,4 @@ def _result(hit: Hit) -> TransportError:
     text = next(result for result in _RESULTS if result.replace(" ", "") == hit["result"])
     lead_in = _ASYNC_EXCEPTION.search(hit.before(500))
     tags = tags_before(hit.chunk.text, hit.match.start() - len(lead_in[0] if lead_in else ""))
-    return TransportError(rank=tags.speaker, kind=_RESULTS[text], text=text)
+    return TransportError(rank=tags.speaker, kind=_RESULTS[text], result=text)

@@ -2,12 +2,12 @@
 
 import re
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Literal
 
-from ddpkit.readers.logs.grammar import Counters, Grammar, Hit
-from ddpkit.readers.logs.tags import Tags
+from ddpkit.readers.logs.grammar import Counters, Grammar, Hit, TimeoutLine
+from ddpkit.readers.logs.repeats import WaitFields
 from ddpkit.readers.names import rank_number
-from ddpkit.trace.evidence import Desync, DumpSignal, Folded, Symptom, Wait
+from ddpkit.trace.evidence import Desync, DumpSignal, Folded, Symptom
 from ddpkit.trace.incidents import TransportError
 
 MESSAGES = Grammar()
@@ -21,54 +21,42 @@ _UNSET = 2**64 - 1
 
 
 @lru_cache(maxsize=256)  # ranks that wait together print the same
-def _call(fields: str) -> dict[str, Any]:
+def _call(library: str, text: str, timeout_ms: str | None) -> WaitFields:
     """Only a value that its comma follows is whole."""
-
-    def count(name: str) -> int | None:
-        found = re.search(rf"{name}=(\d{{1,20}}),", fields)
-        return int(found[1]) if found and int(found[1]) != _UNSET else None
-
-    op = re.search(r"OpType=([A-Z_]+),", fields)
-    numels = {"numel_in": count("NumelIn"), "numel_out": count("NumelOut")}
-    return {"seq": count("SeqNum"), "op": op[1] if op else None, **numels}
-
-
-def _wait(tags: Tags, **fields: Any) -> Wait:
-    return Wait(
-        rank=tags.rank,
-        printed_rank=tags.printed_rank,
-        group=tags.group,
-        description=tags.description,
-        group_ambiguous=tags.group_ambiguous,
-        at=tags.at,
-        **fields,
-    )
+    fields: WaitFields = {"backend": library.lower()}
+    for name, key in ("SeqNum", "seq"), ("NumelIn", "numel_in"), ("NumelOut", "numel_out"):
+        if (found := re.search(rf"{name}=(\d{{1,20}}),", text)) and int(found[1]) != _UNSET:
+            fields[key] = int(found[1])
+    if op := re.search(r"OpType=([A-Z_]+),", text):
+        fields["op"] = op[1]
+    if timeout_ms:
+        fields["timeout_ms"] = int(timeout_ms)
+    return fields
 
 
 _RAN = r"(?: ran for (?P<ran>INT) milliseconds )?"
 
 
-@MESSAGES.message("timed out in blocking wait", rf"Work {_WORK} timed out in blocking wait")
+@MESSAGES.message("timed out in blocking wait", rf"Work {_WORK} timed out in blocking wait {_RAN}")
 @MESSAGES.message("Caught collective", rf"Caught collective operation timeout: {_WORK} {_RAN}")
 @MESSAGES.message(
     "Watchdog caught", rf"Watchdog caught collective operation timeout: {_WORK} {_RAN}"
 )
-def _watchdog(hit: Hit) -> Wait:
-    return _wait(
-        hit.tags(),
-        backend=hit["library"].lower(),
-        timeout_ms=hit.number("ms"),
-        ran_ms=hit.number("ran"),
-        **_call(hit["fields"] or hit["first_fields"]),
-    )
+def _watchdog(hit: Hit) -> TimeoutLine:
+    library, whole, timeout_ms, cut_short, ran_ms = hit.match.groups()
+    fields = hit.wait_fields() | _call(library, whole or cut_short, timeout_ms)
+    if ran_ms:
+        fields["ran_ms"] = int(ran_ms)
+    return TimeoutLine(fields)
 
 
 @MESSAGES.message(
     "following async exception", rf"Collective {_WORK} raised the following async exception"
 )
 def _failed_call(hit: Hit) -> TransportError:
-    call = _call(hit["fields"] or hit["first_fields"])
-    return TransportError(rank=hit.tags().speaker, kind="other", seq=call["seq"], op=call["op"])
+    call = _call(hit["library"], hit["fields"] or hit["first_fields"], None)
+    rank = hit.tags().speaker
+    return TransportError(rank=rank, kind="other", seq=call.get("seq"), op=call.get("op"))
 
 
 _COUNTERS = r"""(?P<seq>INT) (?: , | PG status: )
@@ -87,12 +75,13 @@ def _counters(hit: Hit) -> Counters:
     if completed >= seq or completed < -1:  # the next line's digits may be stuck to it
         before_break = hit.chunk.verbatim(*hit.match.span("completed")).split()[0]
         completed = -1 if completed < 0 else int(before_break)
-    return Counters(hit.tags(), seq, enqueued, completed)
+    counters = {"seq": seq, "last_enqueued": enqueued, "last_completed": completed}
+    return Counters(hit.wait_fields() | counters)
 
 
 @MESSAGES.message("[TC]", r"Operation timed out after (?P<ran>INT) ms")
 @MESSAGES.message("[TC]", r"Aborting process (?: on rank \d{1,9} )? due to timeout")
-def _nccl2_timeout(hit: Hit) -> Wait | None:
+def _nccl2_timeout(hit: Hit) -> TimeoutLine | None:
     if not re.search(r"\[TC\](?:\[\w+=[^\]]*\])*\Z", hit.before(120)):
         return None  # curl says the same
     return _unnumbered_wait(hit, "nccl2", ran_ms=hit.number("ran"))
@@ -102,7 +91,7 @@ def _nccl2_timeout(hit: Hit) -> Wait | None:
     "NCCL operation timed out",
     r"(?: Watchdog caught collective operation timeout: | (?<=Error:) ) NCCL operation timed out",
 )
-def _nccl2_exception(hit: Hit) -> Wait:
+def _nccl2_exception(hit: Hit) -> TimeoutLine:
     return _unnumbered_wait(hit, "nccl2")
 
 
@@ -111,12 +100,13 @@ def _nccl2_exception(hit: Hit) -> Wait:
     r"""EI0002 .{0,80}? The wait execution of the Notify register times out
     (?: .{0,100}? remote rank:? \[ (?P<peer>\d{1,9}) \] )?""",
 )
-def _notify_timeout(hit: Hit) -> Wait:
+def _notify_timeout(hit: Hit) -> TimeoutLine:
     return _unnumbered_wait(hit, "hccl", awaited_peer=hit.number("peer"))
 
 
-def _unnumbered_wait(hit: Hit, backend: str, **fields: int | None) -> Wait:
-    return _wait(hit.tags(), backend=backend, seq=None, op=None, timeout_ms=None, **fields)
+def _unnumbered_wait(hit: Hit, backend: str, **numbers: int | None) -> TimeoutLine:
+    given = {key: number for key, number in numbers.items() if number is not None}
+    return TimeoutLine(hit.wait_fields() | given | {"backend": backend})
 
 
 _END_OF_A_TIMEOUT = re.compile(
