@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Literal
 
 from ddpkit.trace import ops
+from ddpkit.trace.magics import as_python
 from ddpkit.trace.paths import Decision, DecisionKind
 from ddpkit.trace.syntax import FLAG, as_if, is_suppress, wrapped_iterable
 
@@ -133,7 +134,7 @@ def increments_of(source: str, variables: Collection[str]) -> list[int]:
 @lru_cache(maxsize=32)
 def _branches(source: str) -> dict[tuple[DecisionKind, int, int], Branch]:
     try:
-        tree = ast.parse(source)
+        tree = ast.parse(as_python(source))
     except (SyntaxError, ValueError, RecursionError):
         return {}
     turns = set(_turn_takers(tree))
