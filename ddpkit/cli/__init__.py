@@ -8,12 +8,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ddpkit.cli import attach, check, explain, lab, run
+from ddpkit.cli import attach, check, explain, lab, run, watch
 from ddpkit.errors import DdpkitError, describe_bug
 
 # Each has `add_parser(commands)`, which returns its parser, and `run(options)`, which returns the
 # exit status. They import what is heavy inside `run`, so that no command pays for another.
-COMMANDS = [attach, explain, run, check, lab]
+COMMANDS = [attach, watch, explain, run, check, lab]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

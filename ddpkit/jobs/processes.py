@@ -103,6 +103,10 @@ def time_run(pid: int) -> tuple[str, ...] | None:
     return (*switches, *user_and_system)
 
 
+def is_running(pid: int) -> bool:
+    return status_of(pid) != psutil.STATUS_ZOMBIE
+
+
 def status_of(pid: int) -> str:
     """One of psutil's, in which a process that is no more counts as a zombie."""
     try:

@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING
 
 from ddpkit.errors import ReadError
 from ddpkit.readers import limits
-from ddpkit.readers.inputs import Pasted, Progress, Source, bounded, files_in, is_rank_file, sniff
+from ddpkit.readers.inputs import (
+    Pasted,
+    Progress,
+    Source,
+    bounded,
+    files_in,
+    is_rank_file,
+    is_watch_file,
+    sniff,
+)
 from ddpkit.readers.logs import read_log
 from ddpkit.readers.logs.runs import runs
 from ddpkit.readers.logs.segments import LogSegment
@@ -56,6 +65,10 @@ def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
         from ddpkit.readers import recordings
 
         return recordings.read(records, ignored=len(files) - len(records))
+    if watched := [file for file in files if isinstance(file, Path) and is_watch_file(file)]:
+        from ddpkit.readers.watched import read as read_watched
+
+        return read_watched(watched, ignored=len(files) - len(watched))
     logs: list[list[LogSegment]] = []
     dumps: list[Dump] = []
     saved: dict[str, Trace] = {}

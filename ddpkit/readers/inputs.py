@@ -37,6 +37,7 @@ _DUMP_JSON = re.compile(
 _SAVED_TRACE = re.compile(r'\s*\{\s*"ddpkit"')
 _CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _RANK_FILE = re.compile(r"ddpkit-rank-\d+\.json")
+_WATCH_FILE = re.compile(r"ddpkit-(pulse|calls|look|stall|progress)-[\w-]+\.(json|pickle)")
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,14 @@ def is_rank_file(source: Source) -> bool:
     return isinstance(source, Path) and _RANK_FILE.fullmatch(source.name) is not None
 
 
+def is_watch_file(source: Source) -> bool:
+    """Whether `ddpkit watch` wrote it."""
+    return isinstance(source, Path) and _WATCH_FILE.fullmatch(source.name) is not None
+
+
 def is_evidence(path: Path) -> bool:
     """Whether ddpkit wrote it, by its name or else by how it starts."""
-    if is_rank_file(path):
+    if is_rank_file(path) or is_watch_file(path):
         return True
     try:
         if path.name.startswith(".") or not path.is_file():

@@ -1,0 +1,106 @@
+"""Every private PyTorch name that a watched rank uses: its group's start, and the Flight Recorder.
+
+They stand apart from `rank/internals.py`, which imports torch. tests/integration/test_internals.py
+checks each one.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+
+
+def on_default_group(c10d: Any, action: Callable[[bool], None]) -> None:
+    """Call `action(True)` when the default group has been made, and `action(False)` as it ends."""
+    original = c10d._update_default_pg
+
+    @functools.wraps(original)
+    def update(group: Any) -> None:
+        original(group)
+        action(group is not None)
+
+    c10d._update_default_pg = update
+
+
+def default_store(c10d: Any) -> Any:
+    return c10d._get_default_store()
+
+
+class FlightRecorder:
+    """The buffers of all back ends, as one."""
+
+    def __init__(self, c10d: Any) -> None:
+        self._c10d = c10d
+        bindings = sys.modules["torch"]._C._distributed_c10d
+        self._buffers: dict[str, tuple[Callable[..., bytes], Callable[..., bytes]]] = {}
+        if hasattr(bindings, "_dump_nccl_trace"):
+            self._buffers["nccl"] = (bindings._dump_nccl_trace_json, bindings._dump_nccl_trace)
+        if hasattr(bindings, "_dump_fr_trace"):
+            as_json, as_pickle = bindings._dump_fr_trace_json, bindings._dump_fr_trace
+            if "backend" in (as_json.__doc__ or "").partition("\n")[0]:  # from torch 2.15
+                for name in "nccl", "nccl2", "xccl":
+                    self._buffers[f"{name} hook"] = (
+                        functools.partial(as_json, backend=name),
+                        functools.partial(as_pickle, backend=name),
+                    )
+            self._buffers["gloo"] = (as_json, as_pickle)
+
+    def why_unusable(self, backend: str) -> str | None:
+        version = sys.modules["torch"].__version__
+        sizes = [(name, os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ]
+        is_nccl = "nccl" in backend and "nccl" in self._buffers
+        if not is_nccl and "gloo" not in self._buffers:
+            return f"torch {version} has no Flight Recorder for {backend}"
+        if sizes and sizes[0][1] == "0":
+            return f"torch's Flight Recorder is off ({sizes[0][0]}=0)"
+        if not sizes and version < "2.7":
+            return f"torch's Flight Recorder is off (set {_SIZE_VARIABLES[1]}=2000)"
+        return None
+
+    def counters(self) -> dict[str, tuple[int, int]]:
+        """The last call issued and the last completed, by group. This queries no GPU."""
+        return {
+            f"{name} {group}": (
+                int(status["last_enqueued_collective"]),
+                int(status["last_completed_collective"]),
+            )
+            for name, (as_json, _) in self._buffers.items()
+            for group, status in (json.loads(as_json(False)).get("pg_status") or {}).items()
+        }
+
+    def dump(self, since_ns: int) -> dict[str, Any]:
+        """The calls since then, in torch's format. Take it only when the counters stand still."""
+        entries: list[dict[str, Any]] = []
+        config = self._groups()
+        for name, (_, as_pickle) in self._buffers.items():
+            found = pickle.loads(as_pickle()).get("entries") or []
+            recent = [entry for entry in found if entry["time_created_ns"] >= since_ns]
+            if recent and len(recent) < len(found):  # so none of this group's was overwritten
+                recent[0]["record_id"] = 0
+            for entry in recent if name == "gloo" else ():
+                if (twin := _cpu_side(entry["process_group"][0])) in config:
+                    entry["process_group"] = (twin, "")
+            entries += recent
+        return {"entries": entries, "pg_config": config}
+
+    def _groups(self) -> dict[str, dict[str, Any]]:
+        """torch's own table lacks gloo's groups. In a mixed group, each back end counts apart."""
+        config, world = {}, self._c10d._world
+        for group, ranks in list(world.pg_group_ranks.items()):
+            members = str(list(ranks))
+            config[group.group_name] = {"desc": group.group_desc, "ranks": members}
+            backends = world.pg_backend_config.get(group, "")
+            if "gloo" in backends and "nccl" in backends:
+                config[_cpu_side(group.group_name)] = {"desc": "", "ranks": members}
+        return config
+
+
+def _cpu_side(group: str) -> str:
+    return f"{'default' if group == '0' else group}:cpu"

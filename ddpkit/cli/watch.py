@@ -1,0 +1,62 @@
+"""`ddpkit watch`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+from pathlib import Path
+
+from ddpkit.errors import UsageError
+
+
+def add_parser(
+    commands: argparse._SubParsersAction[argparse.ArgumentParser],
+) -> argparse.ArgumentParser:
+    summary = "run any launch command, and print a verdict when its job stalls"
+    parser = commands.add_parser(
+        "watch",
+        help=summary,
+        usage="%(prog)s [-h] [--dir DIR] [--after SECONDS] [--json FILE] -- COMMAND [ARG ...]",
+        description=f"{summary.capitalize()}. It only reports, and never stops the job.",
+        epilog="The exit status is the command's own.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: torchrun train.py")
+    add("--dir", help="where to keep the evidence; shared by all nodes (default: a temporary one)")
+    add(
+        "--after",
+        type=_seconds,
+        default=60.0,
+        metavar="SECONDS",
+        help="how long all collectives must stand still (default: 60)",
+    )
+    add("--json", metavar="FILE", help="also write each report to this file, as JSON")
+    return parser
+
+
+def run(options: argparse.Namespace) -> int:
+    from ddpkit.watching.start import watch
+
+    command = options.command[options.command[:1] == ["--"] :]
+    if not command or not command[0]:
+        raise UsageError("give a command, as in: ddpkit watch -- torchrun train.py")
+    if options.json == "-":
+        raise UsageError("--json needs a file, because standard output belongs to the job")
+    if options.json and os.path.realpath(options.json) in map(os.path.realpath, command):
+        raise UsageError(f"--json would overwrite {options.json}, which the command names")
+    return watch(command, _absolute(options.dir), options.after, _absolute(options.json))
+
+
+def _absolute(path: str | None) -> Path | None:
+    return Path(path).expanduser().absolute() if path else None
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"give a number of seconds above 0, such as 60, not {text!r}")

@@ -1,0 +1,1 @@
+"""`ddpkit watch`: a monitor beside a job, which prints a verdict when the job stalls."""

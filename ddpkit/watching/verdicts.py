@@ -1,0 +1,44 @@
+"""Hands a verdict over: into the log, the JSON file and the folder."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from ddpkit.diagnosis import Report
+from ddpkit.errors import UsageError
+from ddpkit.trace import Trace, file
+from ddpkit.trace.storage import write_atomically
+from ddpkit.watching.settings import Settings, say
+
+MOVES_AGAIN = "The job is moving again."
+
+
+def announce(opening: str, trace: Trace, report: Report, path: Path) -> None:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        file.write(trace, path)
+        closing = f"The job was not stopped. To read this again: ddpkit explain {path}"
+    except (OSError, UsageError) as error:
+        closing = f"The job was not stopped. {error}"
+    say(f"{opening}\n{report}\n{closing}")
+
+
+def write_json(settings: Settings, report: Report) -> None:
+    if settings.json:
+        try:
+            write_atomically(settings.json, json.dumps(report.to_dict(), indent=2) + "\n")
+        except UsageError as error:
+            say(str(error))
+
+
+def claim(path: Path, content: str = "") -> bool:
+    """Whether this monitor is the first of all nodes'. In a full folder, each one is."""
+    try:
+        with path.open("x") as claimed:
+            claimed.write(content)
+    except FileExistsError:
+        return False
+    except OSError:
+        with contextlib.suppress(OSError):
+            path.unlink()
+    return True
