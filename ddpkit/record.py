@@ -1,4 +1,4 @@
-"""Record a job that runs under torchrun, so that `ddpkit explain DIR` can say why it hangs.
+"""Record a job's collectives with all their arguments, for `ddpkit explain DIR`.
 
     torchrun ... -m ddpkit.record --dir DIR train.py ARGS
 
@@ -6,24 +6,56 @@ or call `ddpkit.record.start(DIR)` in the script, before its first collective.
 """
 
 import argparse
+import builtins
+import functools
+import importlib.machinery
 import os
+import pkgutil
+import re
 import runpy
 import sys
+from itertools import takewhile
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from ddpkit.errors import UsageError
+from ddpkit import boot
+from ddpkit.boot.imports import when_imported
 
 __all__ = ["start"]
+
+# torch.distributed.launch and deepspeed put it before the arguments of the module that they run.
+_LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 
 
 def start(directory: str | os.PathLike[str]) -> None:
     """Keep this rank's recent collectives, and its stack, in `directory`.
 
-    It does nothing in a process that ddpkit already watches.
+    It begins when the process joins a group, and does nothing in one that ddpkit already watches.
     """
-    from ddpkit.rank.recorder import start_recorder  # this imports torch
+    folder = Path(directory).expanduser().absolute()
+    if "torch.distributed" in sys.modules and hasattr(sys.modules["torch.distributed"], "barrier"):
+        _prepare(folder)  # the script may already hold torch's own init_process_group
+    else:
+        when_imported(boot.C10D, functools.partial(_prepare_on_init, folder))
 
-    start_recorder(Path(directory).expanduser().absolute())
+
+def _prepare_on_init(folder: Path, c10d: Any) -> None:
+    """The recorder imports more of torch, which reads variables that the script has yet to set."""
+    original = c10d.init_process_group
+
+    @functools.wraps(original)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        _prepare(folder)
+        return original(*args, **kwargs)
+
+    c10d.init_process_group = init_process_group
+
+
+def _prepare(folder: Path) -> None:
+    from ddpkit.rank.recorder import record_once_joined
+
+    record_once_joined(folder)
 
 
 def _main() -> None:
@@ -33,21 +65,39 @@ def _main() -> None:
     parser.add_argument("--dir", required=True, help="where each rank keeps its record")
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module")
     parser.add_argument("script", metavar="SCRIPT")
-    parser.add_argument("arguments", metavar="ARG", nargs=argparse.REMAINDER)
-    options = parser.parse_args()
+    parser.add_argument("arguments", metavar="ARG", nargs=argparse.REMAINDER).required = False
+    for_script = list(takewhile(_LOCAL_RANK.fullmatch, sys.argv[1:]))
+    options = parser.parse_args(sys.argv[1 + len(for_script) :])
     if not options.module and not os.path.exists(options.script):
         parser.error(f"there is no file {options.script}")
-    try:
-        start(options.dir)
-    except UsageError as error:
-        parser.error(str(error))
 
-    sys.argv = [options.script, *options.arguments]
-    if options.module:
-        runpy.run_module(options.script, run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = os.path.dirname(os.path.realpath(options.script))
-        runpy.run_path(options.script, run_name="__main__")
+    start(options.dir)
+    # For ranks that the script starts by itself, as mp.spawn and Lightning do.
+    boot.pass_on(boot.RECORD_VARIABLE, os.path.abspath(os.path.expanduser(options.dir)))
+    sys.argv = [options.script, *for_script, *options.arguments]
+    _run_as_main(options.script, options.module)
+
+
+def _run_as_main(script: str, is_module: bool) -> None:
+    """As Python itself would. `runpy.run_path` takes `__main__` away again before the job ends."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    run_module: Any = runpy._run_module_as_main  # type: ignore[attr-defined]
+    if is_module:
+        run_module(script)
+        return
+    path = os.path.join(os.getcwd(), script)
+    has_cwd = not getattr(sys.flags, "safe_path", sys.flags.isolated)  # which -m put on the path
+    if pkgutil.get_importer(path):  # a folder or a zip file
+        sys.path[:has_cwd] = [path]
+        run_module("__main__", alter_argv=False)
+        return
+    sys.path[:has_cwd] = [os.path.dirname(os.path.realpath(path))] * has_cwd
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    with open(path, "rb") as file:
+        compiled = pkgutil.read_code(file)
+    exec(compiled or loader.source_to_code(loader.get_data(path), path), vars(main))
 
 
 if __name__ == "__main__":

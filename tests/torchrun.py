@@ -25,9 +25,12 @@ def free_port():
 
 if __name__ == "__main__":
     del sys.path[0]  # this folder's packages must not shadow installed ones
-    from torch.distributed import run
+    from torch.distributed import launch, run
     from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
     static_tcp_rendezvous.TCPStore = loopback_store
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
-    run.main(["--master-addr=127.0.0.1", f"--master-port={free_port()}", *sys.argv[1:]])
+    # With --legacy it is torch.distributed.launch, which gives each rank --local-rank=N.
+    arguments = sys.argv[1:]
+    main = launch.main if arguments[0] == "--legacy" and arguments.pop(0) else run.main
+    main(["--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments])

@@ -17,9 +17,12 @@ import torch.utils._device
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpkit.rank.signals import is_from_signal
+
 _C: Any = torch._C
 
 BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+REDISPATCH = torch.ops.c10d.barrier.default.redispatch.__code__
 META_KEY = _C.DispatchKey.Meta
 CUDA_KEY = _C.DispatchKey.CUDA
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
@@ -42,7 +45,9 @@ def reduce_op_names() -> dict[int | None, str]:
 def reduce_op_code(boxed: Any) -> int | None:
     try:
         return int(boxed._get_method("op")())  # half the cost of boxed.op()
-    except RuntimeError:  # torch 2.6 has no such method
+    except RuntimeError as error:  # torch 2.6 has no such method
+        if is_from_signal(error):
+            raise
         reduce_op = getattr(callers_variable("opts"), "reduceOp", None)
         return None if reduce_op is None else int(reduce_op.op)
 
@@ -121,6 +126,19 @@ def unregistered_gloo_group(store: Any, rank: int, size: int, timeout: timedelta
     backend = c10d.ProcessGroupGloo(store, rank, size, timeout)
     group._register_backend(torch.device("cpu"), gloo, backend)
     return group
+
+
+def before_default_group(action: Callable[[int, int], bool]) -> None:
+    """Call `action(rank, world_size)`. If it returns true, it has wrapped the group factory."""
+
+    def create(
+        original: Callable[..., Any], size: int, rank: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not torch.distributed.is_initialized() and action(rank, size):
+            original = distributed_c10d._new_process_group_helper
+        return original(size, rank, *args, **kwargs)
+
+    wrap_group_factory(create)
 
 
 def end_batch(process_group: Any, device: Any) -> None:

@@ -26,7 +26,7 @@ from ddpkit.errors import UsageError, describe_bug
 from ddpkit.journal import ring
 from ddpkit.journal.clock import Clock
 from ddpkit.journal.history import History
-from ddpkit.rank import frames, internals
+from ddpkit.rank import frames, internals, signals
 from ddpkit.rank.calls import completion
 from ddpkit.rank.calls.batches import Batches
 from ddpkit.rank.calls.groups import Groups, NoSuchRankError
@@ -44,20 +44,18 @@ _REFRESH = 5.0  # and this often in any case
 _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_PORT")
 
 
-def start_recorder(folder: Path) -> None:
-    """Start recording, unless ddpkit already watches this process."""
-    if is_tapped():
-        return
+def record_once_joined(folder: Path) -> None:
+    """The rank is the one in the default group. Nothing happens if ddpkit already taps here."""
+
+    def begin(rank: int, world_size: int) -> bool:
+        if is_first := not is_tapped():
+            Recorder(folder, rank, world_size)
+        return is_first
+
     if dist.is_initialized():
-        rank, world_size = dist.get_rank(), dist.get_world_size()
-    elif "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    else:
-        raise UsageError(
-            "ddpkit.record does not know this process's rank. Start the job with torchrun, or "
-            "call ddpkit.record.start right after init_process_group."
-        )
-    Recorder(folder, rank, world_size)
+        begin(dist.get_rank(), dist.get_world_size())
+    elif not is_tapped():
+        internals.before_default_group(begin)
 
 
 class Recorder:
@@ -69,7 +67,7 @@ class Recorder:
         self._attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
         self._path = rank_file.path_in(folder, rank, self._attempt)
         self._pid = os.getpid()
-        self._lock = threading.Condition()
+        self._lock = threading.RLock()  # unlike a Condition, a signal cannot leave it taken
         self._writing = threading.Lock()
         self._stopped = False
         self._complained = False
@@ -77,7 +75,7 @@ class Recorder:
 
         memory = mmap.mmap(-1, ring.SIZE, flags=mmap.MAP_PRIVATE)
         self._clock = Clock()
-        self._ledger = Ledger(ring.Writer(memory), self._lock)
+        self._ledger = Ledger(ring.Writer(memory), threading.Condition(self._lock))
         self._history = History(ring.Reader(memory), self._clock, self._clock, lambda own: own)
         self._watched: dict[Call, completion.IsDone] = {}
         self._last_call = time.monotonic()
@@ -102,34 +100,58 @@ class Recorder:
                 call = self._reader.read(op, args, self._reader.origins.current(), stream)
         if call is None or (stream is not None and self._batches.join(call, stream)):
             return launch()
-        return self._pass_on([call], stream, launch, op.work_in)
+        return self._pass_on([call], stream, launch, op)
 
     def _pass_on(
         self,
         calls: list[Call],
         stream: torch.cuda.Stream | None,
         launch: Callable[[], Any],
-        work_in: Callable[[Any], Any] = lambda work: work,
+        op: Operator | None = None,  # None for the end of a batch, which gives a plain Work
     ) -> Any:
-        with self._harmlessly(), self._lock:
-            self._reap(oldest_only=True)
-            for call in calls:
-                self._ledger.issue(call, started=True)
-            self._last_call = time.monotonic()
+        if self._stopped:
+            return launch()
+        is_launched = False
         try:
-            result = launch()
-        except Exception as error:
-            with self._harmlessly():
+            with self._harmlessly(), self._lock:
+                self._reap(oldest_only=True)
                 for call in calls:
-                    self._finish(call, error)
+                    self._ledger.issue(call, started=True)
+                self._last_call = time.monotonic()
+            is_launched = True
+            result = launch()
+            with self._harmlessly(), self._lock:
+                result = self._watch(calls, stream, result, op)
+        except BaseException as error:
+            with self._harmlessly(), self._lock:
+                self._settle(calls, error, is_launched)
             raise
-        with self._harmlessly(), self._lock:
-            work = work_in(result)
-            is_done = (
-                completion.on_host(work) if stream is None else completion.on_device(work, stream)
-            )
-            self._watched.update(dict.fromkeys(calls, is_done))
         return result
+
+    def _watch(
+        self, calls: list[Call], stream: torch.cuda.Stream | None, result: Any, op: Operator | None
+    ) -> Any:
+        """Gives the result to return, which differs only if its Work would never show its end."""
+        work = op.work_in(result) if op else result
+        is_gloos = op is not None and op.name.startswith("reduce_scatter") and stream is None
+        if is_gloos and work is not None and completion.future_of(work) is None:
+            work = completion.NotedWork(work)
+            result = (result[0], work.boxed()) if isinstance(result, tuple) else work.boxed()
+        is_done = completion.on_host(work) if stream is None else completion.on_device(work, stream)
+        self._watched.update(dict.fromkeys(calls, is_done))
+        return result
+
+    def _settle(self, calls: list[Call], error: BaseException, is_launched: bool) -> None:
+        """Leave the ledger true after the back end, or the job's signal handler, has raised."""
+        is_interruption = signals.is_from_signal(error)
+        is_launched &= not signals.came_on_entry(error, of=internals.REDISPATCH)
+        for call in calls:
+            if is_launched and call not in self._watched:
+                is_failure = isinstance(error, Exception) and not is_interruption
+                self._finish(call, RuntimeError(str(error)) if is_failure else None)
+            elif not is_launched and (call.seq or call.turn or call.id in self._ledger.unfinished):
+                self._ledger.unfinished[call.id] = call
+                self._ledger.cancel(call)
 
     def _reap(self, oldest_only: bool = False) -> None:
         """Let go of finished calls, and so of their tensors."""
@@ -140,12 +162,15 @@ class Recorder:
                 elif oldest_only:
                     return
             except RuntimeError as error:
+                if signals.is_from_signal(error):
+                    raise
                 self._finish(call, error)
 
     def _finish(self, call: Call, error: Exception | None = None) -> None:
-        with self._lock:
-            self._watched.pop(call, None)
-            self._ledger.finish(call, error)
+        """If a signal cuts it short, it can be run again."""
+        self._ledger.unfinished[call.id] = call
+        self._ledger.finish(call, error)
+        self._watched.pop(call, None)
 
     def _keep_writing(self) -> None:
         written_at, written = -_REFRESH, None
@@ -248,7 +273,9 @@ class Recorder:
     def _harmlessly(self) -> Iterator[None]:
         try:
             yield
-        except Exception:
+        except Exception as error:
+            if signals.is_from_signal(error):
+                raise
             self._complained &= self._stopped  # a bug is worth telling after a full disk
             self._stopped = True
             self._complain(

@@ -30,8 +30,8 @@ def html(report: Report) -> str:
     return "".join(
         f'<div style="border-left:4px solid {_ACCENTS[accent]};padding:2px 10px;margin:6px 0">'
         f'<div style="font-weight:600;line-height:1.4">{escape(headline)}</div>'
-        '<pre style="margin:4px 0 0;line-height:1.35;white-space:pre;overflow-x:auto;'
-        f'background:none">{escape(chr(10).join(body))}</pre></div>'
+        '<pre style="margin:4px 0 0;line-height:1.35;white-space:pre-wrap;'
+        f'overflow-wrap:anywhere;background:none">{escape(chr(10).join(body))}</pre></div>'
         for headline, accent, body in _blocks(report)
     )
 

@@ -34,7 +34,7 @@ def trace_of_run(run: RunFiles, pulses: Sequence[Pulse]) -> Trace:
 
     dumps, problems = _dumps(run, pulses)
     notes = [f"Skipped {problem}." for problem in problems[:5]]
-    if silent := [each.rank for each in processes if each.condition == "unreadable"]:
+    if silent := [each.rank or 0 for each in processes if each.condition == "unreadable"]:
         notes.append(
             f"{name_many(silent)} had stopped writing, as a rank does that holds the GIL, is "
             "stopped or killed, or has no room in the folder."
@@ -123,6 +123,7 @@ def _rank(dumped: RankSnapshot, seen: RankSnapshot, pulse: Pulse, now: float) ->
         replace(
             call,
             issued_at=now - (age := max(0, pulse.written_at - (call.issued_at or 0))),
+            visit=None if call.via else call.visit,  # one backward may make any number of calls
             waited=None if call.state == "finished" else age,
         )
         for call in dumped.collectives

@@ -143,13 +143,6 @@ def test_a_destroyed_group_ends_before_python_shuts_down(tmp_path):
     assert subprocess.check_output(command, env=environ, text=True).split()[-1] == "ended"
 
 
-def test_outside_torchrun_it_says_what_is_missing(tmp_path):
-    command = [sys.executable, "-m", "ddpkit.record", "--dir", tmp_path, JOB, "healthy"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 2
-    assert "Start the job with torchrun" in result.stderr
-
-
 def test_in_a_world_it_does_nothing(spawn, tmp_path):
     world = spawn(2)
     world.run(f"ddpkit.record.start({str(tmp_path)!r}); dist.barrier()")

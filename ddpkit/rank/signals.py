@@ -1,0 +1,42 @@
+"""Tells an exception that the job's signal handler raised from one of the code that it interrupted.
+
+A handler runs between any two lines of the main thread, so also in the middle of ddpkit's own.
+"""
+
+import signal
+from itertools import pairwise
+from types import CodeType, FrameType, TracebackType
+
+
+def is_from_signal(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or _interrupted(error) is not None
+
+
+def came_on_entry(error: BaseException, of: CodeType) -> bool:
+    """Whether the signal came as that function was entered, before its first line."""
+    entry = _interrupted(error)
+    return (
+        entry is not None and entry.tb_frame.f_code is of and entry.tb_lineno == of.co_firstlineno
+    )
+
+
+def _interrupted(error: BaseException) -> TracebackType | None:
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
+    for outer, inner in pairwise(entries):
+        if inner.tb_frame.f_code in handlers or _was_given(inner.tb_frame, outer.tb_frame):
+            return outer
+    return entries[-1] if entries and isinstance(error, KeyboardInterrupt) else None
+
+
+def _was_given(callee: FrameType, caller: FrameType) -> bool:
+    """A handler is called with the signal and the frame. By now it may have uninstalled itself."""
+    given = [
+        item
+        for value in callee.f_locals.values()
+        for item in (value if type(value) is tuple else [value])
+    ]
+    return any(each is caller for each in given) and any(type(each) is int for each in given)
