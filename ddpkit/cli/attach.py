@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 
-from ddpkit.cli.reports import EXIT_STATUS, deliver
+from ddpkit.cli.reports import EXIT_STATUS, check_json_path, deliver
 from ddpkit.errors import UsageError
+from ddpkit.trace.storage import refuse_foreign
 
 
 def add_parser(
@@ -42,6 +43,9 @@ def run(options: argparse.Namespace) -> int:
     save, json = options.save, options.json
     if save and json and os.path.realpath(save) == os.path.realpath(json):
         raise UsageError(f"--json and --save both name {save}")
+    check_json_path(json)
+    if save:
+        refuse_foreign(save)
     trace = look_at(options.pids)
     try:
         return deliver(diagnose(trace), json)

@@ -7,14 +7,14 @@ import os
 import sys
 from pathlib import Path
 
-from ddpkit.cli.reports import EXIT_STATUS, deliver
+from ddpkit.cli.reports import EXIT_STATUS, check_json_path, deliver
 from ddpkit.errors import UsageError
 
 
 def add_parser(
     commands: argparse._SubParsersAction[argparse.ArgumentParser],
 ) -> argparse.ArgumentParser:
-    summary = "say what a timeout log, Flight Recorder dumps or a saved trace show"
+    summary = "say what a timeout log, stacks, Flight Recorder dumps or saved evidence show"
     parser = commands.add_parser(
         "explain",
         help=summary,
@@ -38,6 +38,7 @@ def run(options: argparse.Namespace) -> int:
     inputs = {os.path.realpath(path) for path in options.paths if path != "-"}
     if options.json and os.path.realpath(options.json) in inputs:
         raise UsageError(f"--json would overwrite the input {options.json}")
+    check_json_path(options.json)
     sources = [
         Pasted("standard input", sys.stdin.buffer) if path == "-" else Path(path)
         for path in dict.fromkeys(options.paths)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ddpkit.errors import UsageError
+from ddpkit.trace.storage import refuse_foreign
 
 if TYPE_CHECKING:
     from ddpkit.diagnosis import Report
@@ -15,6 +16,12 @@ EXIT_STATUS = (
     "The exit status is 0 for no finding, 1 for a finding or a failed check, and 2 for a wrong "
     "call, unreadable input or a bug in ddpkit."
 )
+
+
+def check_json_path(json_path: str | None) -> None:
+    """Before the work starts, so that none is lost to a name that cannot be used."""
+    if json_path and json_path != "-" and not json_path.startswith(("/dev/", "/proc/")):
+        refuse_foreign(json_path)
 
 
 def deliver(report: Report, json_path: str | None) -> int:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 from pathlib import Path
 
+from ddpkit.cli.reports import check_json_path
 from ddpkit.errors import UsageError
 
 
@@ -42,10 +42,9 @@ def run(options: argparse.Namespace) -> int:
     command = options.command[options.command[:1] == ["--"] :]
     if not command or not command[0]:
         raise UsageError("give a command, as in: ddpkit watch -- torchrun train.py")
-    if options.json == "-":
+    if options.json == "-" or (options.json or "").startswith("/dev/std"):
         raise UsageError("--json needs a file, because standard output belongs to the job")
-    if options.json and os.path.realpath(options.json) in map(os.path.realpath, command):
-        raise UsageError(f"--json would overwrite {options.json}, which the command names")
+    check_json_path(options.json)
     return watch(command, _absolute(options.dir), options.after, _absolute(options.json))
 
 

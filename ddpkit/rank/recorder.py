@@ -75,7 +75,7 @@ class Recorder:
 
         memory = mmap.mmap(-1, ring.SIZE, flags=mmap.MAP_PRIVATE)
         self._clock = Clock()
-        self._ledger = Ledger(ring.Writer(memory), threading.Condition(self._lock))
+        self._ledger = Ledger(_journal(memory), threading.Condition(self._lock))
         self._history = History(ring.Reader(memory), self._clock, self._clock, lambda own: own)
         self._watched: dict[Call, completion.IsDone] = {}
         self._last_call = time.monotonic()
@@ -149,7 +149,7 @@ class Recorder:
             if is_launched and call not in self._watched:
                 is_failure = isinstance(error, Exception) and not is_interruption
                 self._finish(call, RuntimeError(str(error)) if is_failure else None)
-            elif not is_launched and (call.seq or call.turn or call.id in self._ledger.unfinished):
+            elif not is_launched and call.id:
                 self._ledger.unfinished[call.id] = call
                 self._ledger.cancel(call)
 
@@ -291,6 +291,14 @@ class Recorder:
                 f"ddpkit.record cannot keep rank {self._rank}'s record. The job goes on. {problem}",
                 file=sys.stderr,
             )
+
+
+def _journal(memory: mmap.mmap) -> ring.Writer:
+    """A signal can leave an id without its call, and a reader would wait for a blank slot."""
+    journal, never_used = ring.Writer(memory), ring.SLOTS << 40
+    for slot in range(ring.SLOTS):
+        journal.write_slot(never_used + slot, *[0] * (len(ring.Slot.__annotations__) - 1))
+    return journal
 
 
 def _excerpts(sites: list[Site]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Where a stack stands: in a wait for other ranks, in a DataLoader, or somewhere else.
 
-tests/integration/jobs/test_places.py checks these names against the installed torch.
+tests/integration/test_internals.py checks these names against the installed torch.
 """
 
 import re
@@ -14,7 +14,7 @@ from ddpkit.trace.records import Site, user_site
 
 Stack = tuple[Site, ...]
 
-LOADER_FILE, LOADER_WAIT = "utils/data/dataloader.py", "_next_data"
+LOADER_FILE = "utils/data/dataloader.py"
 WORKER_FILE, WORKER_LOOP = "utils/data/_utils/worker.py", "_worker_loop"
 SPAWN_FILE, SPAWN_FRAME = "multiprocessing/spawn.py", "_wrap"
 
@@ -31,7 +31,7 @@ _TRANSFERS |= {"send_object_list", "recv_object_list"}
 _FUNCTIONS = ops.FUNCTIONS | _SET_UP | _TRANSFERS
 # A call into C has no frame, so only the text of the line shows these.
 _WAITING_CALL = re.compile(r"\.(item|tolist|cpu|numpy|synchronize|wait|wait_tensor)\(")
-_STANDARD_FILE = re.compile(r"/lib/python[\d.]+t?/(?!(?:site|dist)-packages)|^<frozen")
+_STANDARD_PATH = re.compile(r"/lib/python[\d.]+t?/(?!(?:site|dist)-packages)|^<frozen")
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def is_standard(site: Site) -> bool:
     """Whether it is in Python's own library. py-spy shortens such a path to `queue.py`."""
     package = site.file.partition("/")[0].removesuffix(".py")
     return site.library and (
-        package in sys.stdlib_module_names or bool(_STANDARD_FILE.search(site.file))
+        package in sys.stdlib_module_names or bool(_STANDARD_PATH.search(site.file))
     )
 
 

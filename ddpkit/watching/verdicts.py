@@ -7,7 +7,7 @@ from pathlib import Path
 from ddpkit.diagnosis import Report
 from ddpkit.errors import UsageError
 from ddpkit.trace import Trace, file
-from ddpkit.trace.storage import write_atomically
+from ddpkit.trace.storage import save
 from ddpkit.watching.settings import Settings, say
 
 MOVES_AGAIN = "The job is moving again."
@@ -24,11 +24,13 @@ def announce(opening: str, trace: Trace, report: Report, path: Path) -> None:
 
 
 def write_json(settings: Settings, report: Report) -> None:
-    if settings.json:
-        try:
-            write_atomically(settings.json, json.dumps(report.to_dict(), indent=2) + "\n")
-        except UsageError as error:
-            say(str(error))
+    if not (path := settings.json):
+        return
+    text = json.dumps(report.to_dict(), indent=2) + "\n"
+    try:
+        save(path, text)
+    except UsageError as error:
+        say(f"The report could not be written as JSON. {error}")
 
 
 def claim(path: Path, content: str = "") -> bool:

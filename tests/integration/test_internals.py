@@ -3,18 +3,21 @@
 import ast
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.distributed import utils as distributed_utils
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpkit.boot import internals as watched
 from ddpkit.rank import internals
 from ddpkit.rank.calls.operators import all_operators
 from ddpkit.trace import internals as frames
-from ddpkit.trace import ops
+from ddpkit.trace import ops, places
 
 NAMES = [
     (torch.autograd.graph, frames.BACKWARD_FRAME),
@@ -70,6 +73,19 @@ NAMES = [
     (distributed_c10d, "_world"),
     (distributed_c10d, "_new_group_with_tag"),
     (distributed_c10d, "_new_process_group_helper"),
+    (distributed_c10d, "_update_default_pg"),
+    (distributed_c10d, "_get_default_store"),
+    (distributed_c10d._world, "pg_group_ranks"),
+    (distributed_c10d._world, "pg_backend_config"),
+    (torch.utils.data._utils.worker, places.WORKER_LOOP),
+    (sys.modules["torch.multiprocessing.spawn"], places.SPAWN_FRAME),
+    (distributed_utils, "_verify_param_shape_across_processes"),
+    (distributed_utils, "_sync_params_and_buffers"),
+    (DistributedDataParallel, "_distributed_broadcast_coalesced"),
+]
+# A build has those of its back ends. The tests of `watch` run the ones that this build has.
+DUMP_FUNCTIONS = [
+    *("_dump_fr_trace", "_dump_fr_trace_json", "_dump_nccl_trace", "_dump_nccl_trace_json")
 ]
 DDP_ATTRIBUTES = [
     "_comm_hooks",
@@ -121,9 +137,23 @@ def test_a_group_has_its_single_tensor_collectives(spellings):
     assert vars(dist.ProcessGroup).keys() & set(spellings)
 
 
-@pytest.mark.parametrize("file", [v for k, v in vars(frames).items() if k.endswith("_FILE")])
+@pytest.mark.parametrize(
+    "file", [v for k, v in (vars(frames) | vars(places)).items() if k.endswith("_FILE")]
+)
 def test_the_file_exists(file):
     assert any(Path(torch.__file__).parent.glob(f"**/{file}"))
+
+
+@pytest.mark.parametrize("name", DUMP_FUNCTIONS)
+def test_the_flight_recorder_takes_include_collectives_first(name):
+    if not (dist.is_nccl_available() if "nccl" in name else torch.__version__ >= "2.9"):
+        pytest.skip("this build has no such buffer")
+    assert f"{name}(includeCollectives:" in getattr(torch._C._distributed_c10d, name).__doc__
+
+
+def test_the_group_factory_takes_the_size_and_the_rank_first():
+    parameters = inspect.signature(distributed_c10d._new_process_group_helper).parameters
+    assert list(parameters)[:2] == ["group_size", "group_rank"]
 
 
 def test_the_compilers_wrappers_keep_their_names():
@@ -143,8 +173,9 @@ def private_names(path):
 
 def test_each_private_name_has_a_canary():
     checked = {name for _, name in NAMES} | {*DDP_ATTRIBUTES, *sum(SINGLE_TENSOR_METHODS, ())}
-    used = {name for module in (internals, frames) for name in private_names(Path(module.__file__))}
-    checked.update(frames.COMPILER_FRAMES)
+    modules = (internals, frames, watched, places)
+    used = {name for module in modules for name in private_names(Path(module.__file__))}
+    checked.update(frames.COMPILER_FRAMES, DUMP_FUNCTIONS)
     assert used - checked == {"_get_cpu_backend_name"}  # ddpkit adds that one itself
 
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 sys.path.append(str(Path(__file__).parents[2]))
-import gpu_like
-
 dist.init_process_group("gloo")
+import gpu_like  # noqa: E402  (it goes under the tap, which is there only now)
+
 rank, x = dist.get_rank(), torch.ones(1)
 groups = [dist.new_group(), dist.new_group()]
 if sys.argv[1] == "orders":
