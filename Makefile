@@ -23,6 +23,7 @@ bench: $(VENV)/.installed
 	$(INSTALL) '.[bench]'
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/explain.py
+	$(BIN)/python benchmarks/jobs.py
 
 notebooks: $(VENV)/.installed-dev
 	$(BIN)/python tools/refresh_notebooks.py

@@ -8,14 +8,14 @@ COMMAND = [sys.executable, __file__]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def loopback_store(host, port, world_size, is_master, timeout, **options):
+def loopback_store(host_name, port, world_size, is_master, timeout, **options):
     import torch
     from torch.distributed import TCPStore
 
     if is_master:
-        options["master_listen_fd"] = socket.create_server((host, port)).detach()
+        options["master_listen_fd"] = socket.create_server((host_name, port)).detach()
         options["use_libuv"] = torch.__version__ >= "2.7"  # before, it took no socket
-    return TCPStore(host, port, world_size, is_master, timeout, **options)
+    return TCPStore(host_name, port, world_size, is_master, timeout, **options)
 
 
 def free_port():

@@ -120,7 +120,7 @@ def _started_by(tree: ProcessTree, rank: Process, ranks: Mapping[int, Process]) 
 def _job_key(tree: ProcessTree, rank: Process, ranks: Mapping[int, Process]) -> object:
     """Where ranks meet, if their launcher has said so. Otherwise, who started them."""
     rank = _started_by(tree, rank, ranks) or rank
-    if not (name := launchers.job_name(rank.variables)) or not _was_given_a_rank(tree, rank):
+    if not (name := launchers.job_name(rank.variables)) or _is_spawned(tree, rank):
         return rank.parent
     return (name, rank.user, *map(rank.variables.get, ("WORLD_SIZE", "SLURM_STEP_ID")))
 

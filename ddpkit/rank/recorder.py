@@ -1,6 +1,6 @@
 """A tap that only watches, for a job that ddpkit did not start.
 
-Every call goes straight on with its own Work, and the job keeps its timeouts. A thread of the
+Every call goes straight on, and the job keeps its timeouts. A thread of the
 recorder's does all the writing, so a slow or full disk costs the job nothing.
 """
 

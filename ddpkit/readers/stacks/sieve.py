@@ -27,6 +27,8 @@ class Sieve:
         """Empty if there is no stack. The blocks beside one that has some are included."""
         blocks = [*self._head, *self._tail]
         hits = [index for index, block in enumerate(blocks) if _has_clue(block)]
+        if blocks and _has_clue("".join(blocks[0].splitlines())):  # a terminal may have wrapped it
+            hits.append(0)
         kept = {index + step for index in hits for step in (-1, 0, 1)}
         return "".join(block for index, block in enumerate(blocks) if index in kept)
 

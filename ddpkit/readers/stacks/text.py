@@ -15,7 +15,7 @@ _TOKEN = re.compile(
       (?::[ ]"(?P<name>[^"\n]*)")?
     | (?:(?:Thread|Current[ ]thread)[ ](?P<address>0x[\da-f]+)(?:[ ]\[[^\]\n]*\])?|Stack)
       [ ]\(most[ ]recent[ ]call[ ]first\)
-    | File[ ]"(?P<path>[^"\n]{1,1000})",[ ]line[ ](?P<number>\d{1,9})[ ]in[ ](?P<within>[\w<>]+)
+    | File[ ]"(?P<path>[^"\n]{1,1000})",[ ]line[ ](?P<number>\d{1,9})[ ]in[ ](?P<within><\w+>|\w+)
     | (?<![^\s])(?P<function>[\w.<>]{1,200})[ ]
       \((?P<file>[^()\n]{1,1000}\.py|<[^()\n]{1,200}>)(?::(?P<line>\d{1,9}))?\)
     | (?P<fatal>Fatal[ ]Python[ ]error)
@@ -81,12 +81,8 @@ def _plain(text: str) -> str:
     lines = text.split("\n")
     width = max(map(len, lines))
     if sum(len(line) == width for line in lines) > max(2, len(lines) // 8):
-        return "".join(_joined(line, width) for line in lines)
+        return "".join(line if len(line) == width else line + "\n" for line in lines)
     return text
-
-
-def _joined(line: str, width: int) -> str:
-    return line if len(line) == width and not line.endswith((")", ":")) else line + "\n"
 
 
 def _in_json(name: str, text: str) -> Iterator[PrintedDump]:
