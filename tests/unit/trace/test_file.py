@@ -82,11 +82,11 @@ def test_an_interrupted_save_leaves_the_old_file_alone(tmp_path, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    (tmp_path / "trace.json").write_text("old")
+    (tmp_path / "trace.json").write_text(old := '{"ddpkit": "old"}')
     monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
         ddpkit.load(SAVED).save(tmp_path / "trace.json")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == [old]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
