@@ -4,7 +4,6 @@ import argparse
 import os
 from typing import Any, NoReturn
 
-from ddpkit.cli.reports import check_json_path
 from ddpkit.errors import UsageError
 
 _ONE_MACHINE = "all ranks run on this machine, and meet on its loopback interface"
@@ -77,7 +76,6 @@ def add_script_arguments(parser: argparse.ArgumentParser, nproc: int) -> None:
 def refuse_to_overwrite(script_file: str, json_path: str | None) -> None:
     if json_path and os.path.realpath(json_path) == os.path.realpath(script_file):
         raise UsageError(f"--json would overwrite the script {json_path}")
-    check_json_path(json_path)
 
 
 def _spellings(name: str) -> list[str]:

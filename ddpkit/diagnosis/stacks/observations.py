@@ -43,7 +43,7 @@ def stillness(waiting: Sequence[Standing]) -> str:
 def library_frames(away: Sequence[Standing]) -> list[str]:
     """What lies under the user's line, where that is all that says what a process is doing."""
     sentences = []
-    for side in sides(away)[:_MOST_SENTENCES]:
+    for side in sides(each for each in away if not each.moves)[:_MOST_SENTENCES]:
         stack = side[0].process.stack
         frames = (site for site in stack if site.file.endswith(places.LOADER_FILE))
         frame = next(frames, None) if places.waits_for_worker(stack) else next(iter(stack), None)

@@ -33,13 +33,23 @@ def summarize(dumps: Sequence[StackDump], read_source: ReadSource = no_source) -
     motion: Motion = "unknown"
     if len(threads) > 1:
         motion = "still" if all(_state(each) == _state(last) for each in threads) else "moving"
+    if motion == "moving" and not own:
+        frames = _lasting_frames(threads)
     return ProcessSample(
-        stack=own or last.stack,
+        stack=tuple(frame.site for frame in frames),
         code=_code_at(frames[0].site, read_source) if frames else None,
         counters=tuple(_counters(frames, read_source, in_worker=bool(own))),
         motion=motion,
         holds_gil=len(threads) > 1 and all(thread.owns_gil for thread in threads),
     )
+
+
+def _lasting_frames(threads: Sequence[Thread]) -> tuple[Frame, ...]:
+    """Down to the function that it never left. What that calls differs from look to look."""
+    levels = zip(*(thread.stack[::-1] for thread in threads), strict=False)
+    depth = 1 + len(list(takewhile(lambda sites: len(set(sites)) == 1, levels)))
+    lasting = threads[-1].frames[-depth:]
+    return lasting if any(not frame.site.library for frame in lasting) else threads[-1].frames
 
 
 def working_thread(dump: StackDump) -> Thread:

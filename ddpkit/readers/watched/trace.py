@@ -81,13 +81,16 @@ def _process(
     if pulse.is_stale:
         return replace(seen, stack=seen.stack or own.stack) if looked_at > pulse.modified else own
     # Only py-spy sees a function's locals and the workers, and it may have seen those move.
+    if seen.motion == own.motion == "moving" and looked_at > pulse.modified - pulse.quiet:
+        return seen
     is_current = looked_at > pulse.modified - min(pulse.unmoved, pulse.quiet)
     if not is_current or places.telling_site(seen.stack) != places.telling_site(own.stack):
         return own
-    counters = (*own.counters, *seen.counters)
-    moves = seen.motion == "moving"
     return replace(
-        own, counters=counters, workers=seen.workers, motion="moving" if moves else own.motion
+        own,
+        counters=(*own.counters, *seen.counters),
+        workers=seen.workers,
+        motion="moving" if seen.motion == "moving" else own.motion,
     )
 
 
