@@ -7,6 +7,7 @@ from ddpkit.diagnosis.logs.errors import FirstError
 from ddpkit.diagnosis.logs.incidents import FATAL_CODES, Incidents
 from ddpkit.diagnosis.logs.phrases import known
 from ddpkit.diagnosis.logs.startup import still_in_barrier
+from ddpkit.diagnosis.logs.summary import TimeoutSummary
 from ddpkit.diagnosis.votes import grouped
 from ddpkit.trace.evidence import Exit, Fact, FailedStart, MissedBarrier, Run, Traceback, Wait
 from ddpkit.trace.incidents import Death, DeviceError, Interruption, TransportError
@@ -59,8 +60,10 @@ class ErrorSearch:
         first, start = devices[0], devices[0].text[:_SAME_ERROR]
         alike = [error for error in devices if error.out_of_memory == first.out_of_memory]
         ranks = known(e.rank for e in alike if first.out_of_memory or e.text == first.text)
-        if not ranks:  # the error has no tag, but it ends its process
+        if not ranks:  # the error has no tag, but its rank then died or fell silent
             ranks = known(d.rank for d in self.incidents.deaths[:1] if d.rank not in self.victims)
+            if not ranks and self.run.all(Wait):
+                ranks = TimeoutSummary(self.run).suspects()
         endings = (t.error or "" for t in self.run.all(Traceback) if t.rank == first.rank)
         exception = next((e.partition(start)[0] + first.text for e in endings if start in e), None)
         return errors.device_failed(ranks, first, exception)

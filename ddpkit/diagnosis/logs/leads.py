@@ -229,10 +229,7 @@ def about_several_calls(summary: TimeoutSummary) -> list[Lead]:
         and None not in groups
         and all(w.seq and not w.point_to_point for w in firsts)
     ):
-        # One queue has one order, so those that are further on have done their part of the call.
-        last = min(summary.places, key=lambda waits: waits[0].seq or 0)
-        cause = f"a link or a device failed: {who(last)} never finished a call that others did."
-        return [*leads, transport(summary)._replace(cause=cause), silent]
+        return [*leads, *_within_one_group(summary), silent]
     order = Lead(
         "ranks make their calls in different orders, and wait for each other.",
         "look for a function with collectives inside that only some ranks call.",
@@ -241,3 +238,19 @@ def about_several_calls(summary: TimeoutSummary) -> list[Lead]:
     leads += [silent, order] if summary.silent or summary.folded else [order, silent]
     mixed_up = Lead("the lines are from different runs. Explain each run's log alone.")
     return [*leads, mixed_up if None in groups else transport(summary)]
+
+
+def _within_one_group(summary: TimeoutSummary) -> list[Lead]:
+    """One queue has one order, so the ranks that are further on have left the others' call."""
+    last = min(summary.places, key=lambda waits: waits[0].seq or 0)
+    link = transport(summary)._replace(
+        cause=f"a link or a device failed: {who(last)} never finished a call that others did."
+    )
+    out_of_step = Lead(
+        "the ranks made different calls. NCCL does not check that, so such a call can end on some "
+        "ranks and hang on the others.",
+        "rerun with TORCH_DISTRIBUTED_DEBUG=DETAIL, which compares each call before it runs.",
+        lessons.PAIRING,
+    )
+    same_op = len({waits[0].op for waits in summary.places}) == 1
+    return [link, out_of_step] if same_op else [out_of_step, link]

@@ -167,7 +167,7 @@ def without_prefixes(text: str) -> str:
     """The text less its colours, and less what launchers and collectors put before each line."""
     if any(start in text for start in _ESCAPE_STARTS):
         text = _ESCAPE.sub("", text)
-    text = _BARE_COLOUR.sub("", text).replace("\0", "")
+    text = _BARE_COLOUR.sub("", text).replace("\0", "").replace("\N{NO-BREAK SPACE}", " ")
     return _PREFIX.sub("\n", f"\n{text}")[1:]
 
 

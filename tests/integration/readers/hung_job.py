@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _dump_fr_trace, _dump_fr_trace_json
+from torch.distributed.elastic.multiprocessing.errors import record
 
 case, folder = sys.argv[1], Path(sys.argv[2])
 rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -85,6 +87,31 @@ def slow():
     while len(list(folder.glob(".dumped*"))) < world_size:
         time.sleep(0.01)
     os._exit(1)
+
+
+def killed():
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    threading.Event().wait()
+
+
+@record
+def out_of_memory():
+    dist.barrier()
+    if rank == 2:
+        sys.excepthook = lambda *_: None  # so that only torchrun's summary has the traceback
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    threading.Event().wait()
+
+
+def healthy():
+    dist.scatter(x, [torch.ones(4)] * world_size if rank == 0 else None)
+    dist.all_gather_object([None] * world_size, "x" * rank)
+    dist.barrier()
+    dump()
+    while len(list(folder.glob(".dumped*"))) < world_size:
+        time.sleep(0.01)
 
 
 globals()[case]()

@@ -76,3 +76,19 @@ def test_the_log_and_the_dumps_of_a_timeout_agree(tmp_path):
     for finding in only_finding(log), only_finding(tmp_path / "pickle"):
         assert (finding.kind, finding.culprits, finding.waiting) == ("absent-rank", [0], [1, 2])
         assert lines(finding)[1, 2] == line_of("times out")
+
+
+@pytest.mark.parametrize(
+    ("case", "rank", "words"),
+    [("killed", 1, "was killed by SIGKILL"), ("out_of_memory", 2, "CUDA out of memory")],
+)
+def test_a_failure_that_leaves_no_rank_waiting(tmp_path, case, rank, words):
+    finding = only_finding(torchrun(case, tmp_path))
+    assert (finding.kind, finding.culprits) == ("rank-failed", [rank])
+    assert words in finding.headline
+
+
+def test_the_dumps_of_a_healthy_job_give_no_finding(tmp_path):
+    torchrun("healthy", tmp_path)
+    report = ddpkit.explain(tmp_path / "pickle")
+    assert report.findings + report.warnings == []

@@ -75,6 +75,7 @@ FORMS = {
     "kubernetes": prefixed("2025-01-22T13:30:37.927897011Z stderr F "),
     "tee": prefixed("[default1]:"),
     "docker compose": prefixed("trainer-1  | "),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0"),
     "stderr": prefixed("stderr: "),
     "line numbers": each_line(lambda number, line: f"{number:6}\t{line}"),
     "plain line numbers": each_line(lambda number, line: f"{number} {line}"),

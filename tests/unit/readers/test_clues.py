@@ -159,6 +159,10 @@ CLUES = {
         timeout(0, seq=700) + timeouts([1, 2], seq=702),
         "absent-rank", [], "rank 0 never finished a call that others did",
     ),
+    "different seqs and ops in one group": (
+        timeout(0, seq=700, op="BROADCAST") + timeouts([1, 2], seq=702),
+        "absent-rank", [], "1. the ranks made different calls",
+    ),
     "a late watchdog": (
         timeout(0).replace("ran for 600050", "ran for 9100400"), "absent-rank", [], "waited 9,100 s"
     ),

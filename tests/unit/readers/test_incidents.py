@@ -106,6 +106,10 @@ INCIDENTS = {
         untagged(traceback(1, OOM)) + torchrun(range(2), 1, code=1),
         "rank-failed", [1], "lower the batch size",
     ),
+    "out of memory, with no tag, and a silent rank": (
+        untagged(traceback(0, OOM)) + timeouts([1, 2, 3]) + torchrun(range(4), 1),
+        "rank-failed", [0], "out of memory",
+    ),
     "out of memory, in the summary": (
         torchrun(range(4), 2, code=1) + quoted_in_summary(OOM), "rank-failed", [2], "out of memory"
     ),
@@ -131,6 +135,7 @@ INCIDENTS = {
         nccl2(3, "CUDA error during end event query: unspecified launch failure (719)"),
         "rank-failed", [3], "unspecified launch failure",
     ),
+    "the error's line alone": (f"{ASSERT}\n", "rank-failed", [], "a rank hit CUDA error"),
     "ROCm": (GPU_HANG + torchrun(range(4), 2), "rank-failed", [2], "GPU Hang"),
     "HIP": (
         traceback(1, "torch.AcceleratorError: HIP error: invalid device function"),

@@ -22,7 +22,10 @@ _ADVICE = re.compile(
 @MESSAGES.message("cuDNN error:", r"cuDNN error:")
 @MESSAGES.message("out of memory", r"(?: CUDA | HIP | NPU | XPU ) out of memory")
 def _device_exception(hit: Hit) -> DeviceError | None:
-    if not _RAISED.search(hit.before(120)):
+    is_whole = hit.match[0].endswith(":") or hit.after(20).startswith(".Triedtoallocate")
+    before = hit.chunk.line_before(hit.match.start())
+    starts_line = not re.search("[A-Za-z]", before.rpartition("]")[2])  # but for tags and numbers
+    if not _RAISED.search(hit.before(120)) and not (is_whole and starts_line):
         return None
     text, tags = _ADVICE.split(hit.quote())[0], hit.tags()
     if allocation := re.match(r".*?Tried to allocate [\d.]+ \w+", text):
@@ -114,6 +117,7 @@ _ASYNC_EXCEPTION = re.compile(r"CollectiveWork.{0,400}raisedthefollowingasyncexc
 
 
 @MESSAGES.message("NCCL error", rf"NCCL error (?: in: .{{1,300}}?:\d+, | : ) {_RESULT}")
+@MESSAGES.message("NCCL Error", rf"NCCL Error \d{{1,2}}: {_RESULT}")
 @MESSAGES.message("nccl hit async error", rf"nccl hit async error (?: on rank \d+ )? : {_RESULT}")
 def _result(hit: Hit) -> TransportError:
     text = next(result for result in _RESULTS if result.replace(" ", "") == hit["result"])

@@ -70,10 +70,11 @@ _GAP = 200  # what a line's prefix can take up between two frames
 def _call_stack(hit: Hit) -> CallStack:
     chunk, end = hit.chunk, hit.match.end()
     stack: list[Site] = []
+    depth = -1
     while frame := _STACK_FRAME.search(chunk.text, end, end + _GAP + 750):
-        if int(frame[1]) != len(stack) or frame.start() > end + _GAP:
+        if int(frame[1]) <= depth or frame.start() > end + _GAP:
             break
         line = chunk.number_at(*frame.span(4))
         stack.append(frame_at(chunk.unwrapped(*frame.span(3)), line, frame[2]))
-        end = frame.end()
+        depth, end = int(frame[1]), frame.end()
     return CallStack(hit.tags(), tuple(stack))

@@ -110,7 +110,9 @@ def _unnumbered_wait(hit: Hit, backend: str, **numbers: int | None) -> TimeoutLi
 
 
 _END_OF_A_TIMEOUT = re.compile(
-    r"(?:timingout|work:-?\d+|operationtocomplete|blockingwait|timedout(?:after\d+ms)?)\.?\Z"
+    r"""(?: timing out | work:-?\d+ | operation to complete | blocking wait
+      | timed out (?:after \d+ ms)? | corrupted/incomplete data | entire process down ) \.? \Z""",
+    re.VERBOSE,
 )
 
 
