@@ -1,9 +1,10 @@
-"""Speed and memory of `ddpkit explain`, beside a plain read of the same file.
+"""Speed and memory of `ddpkit explain`, beside a plain read of the same input.
 
-    python benchmarks/explain.py [--megabytes 1000]
+    python benchmarks/explain.py [--megabytes 1000] [--baseline FOLDER]
 
-Each figure is the best of three runs of the whole command, start-up included, with the file in
-the page cache. Exits 1 if a budget is missed.
+Each figure is the least CPU time of five runs of the whole command, start-up included, with the
+file in the page cache and Python's bytecode cached. `--baseline` is a checkout of commit 7e61fdd,
+to compare the timeouts of a large job with. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -13,33 +14,32 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+from typing import NamedTuple
 
-SMALL_LOG = Path(__file__).parents[1] / "notebooks" / "logs" / "rank0-validation.log"
+ROOT = Path(__file__).resolve().parents[1]
+SMALL_LOG = ROOT / "notebooks" / "logs" / "rank0-validation.log"
 EXPLAIN = [sys.executable, "-m", "ddpkit", "explain"]
-PLAIN_READ = [
+PLAIN_READ = [sys.executable, "-c", "import sys\nfor line in open(sys.argv[1], 'rb'): pass"]
+PLAIN_LOAD = [
     sys.executable,
     "-c",
-    "import pathlib, sys\n"
-    "path = pathlib.Path(sys.argv[1])\n"
-    "for file in path.iterdir() if path.is_dir() else [path]:\n"
-    "    for line in file.open('rb'): pass",
+    "import pathlib, pickle, sys\n"
+    "for file in pathlib.Path(sys.argv[1]).iterdir(): pickle.load(file.open('rb'))",
 ]
 
 
-def measure(command, status):
-    """Seconds, and peak resident megabytes."""
+def measure(command, status, folder=ROOT):
+    """CPU seconds, and peak resident megabytes."""
     runs = []
-    for _ in range(3):
-        start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    for _ in range(5):
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=folder)
         _, ended, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(ended)
         if process.returncode != status:
             sys.exit(f"{command} exited {process.returncode}")
         unit = 1e6 if sys.platform == "darwin" else 1e3
-        runs.append((time.perf_counter() - start, usage.ru_maxrss / unit))
+        runs.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / unit))
     return min(runs)
 
 
@@ -94,41 +94,63 @@ def dumps(folder, ranks):
         (folder / f"rank_{rank}").write_bytes(pickle.dumps(content, protocol=2))
 
 
+class Figures(NamedTuple):
+    seconds: float
+    times_plain: float
+    megabytes: float
+
+
 def report(name, path):
     size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])) / 1e6
     seconds, memory = measure([*EXPLAIN, path], status=1)
-    plain, plain_memory = measure([*PLAIN_READ, path], status=0)
+    plain, _ = measure([*(PLAIN_LOAD if path.is_dir() else PLAIN_READ), path], status=0)
     print(
         f"| {name} | {size:,.2f} | {seconds:.2f} | {size / seconds:,.1f} | {seconds / plain:.1f} "
-        f"| {memory:.0f} | {memory / plain_memory:.1f} |",
+        f"| {memory:.0f} |",
         flush=True,
     )
-    return seconds, size / seconds, memory
+    return Figures(seconds, seconds / plain, memory)
+
+
+def targets(folder, megabytes, baseline):
+    """Measures everything, and yields each target with whether it is met."""
+    yield "a small log in 0.3 s", report("small log", SMALL_LOG).seconds < 0.3
+
+    log = folder / "job.log"
+    training_log(log, megabytes)
+    training = report("training log", log)
+    yield "a training log within 4.5x of a plain read", training.times_plain <= 4.5
+    yield "a training log in 200 MB", training.megabytes < 200
+    for share in 10, 5:
+        training_log(log, megabytes / share, line_end=" ")
+        report("training log on one line", log)
+
+    dumps(folder / "dumps", 64)
+    loaded = report("dumps of 64 ranks", folder / "dumps")
+    yield "dumps within 5x of pickle.load", loaded.times_plain <= 5
+
+    for ranks in 16384, 4096:
+        wide_log(log, ranks)
+        wide = report(f"timeouts of {ranks:,} ranks", log)
+    if baseline:
+        before, _ = measure([*EXPLAIN, log], status=1, folder=baseline)
+        print(f"The baseline takes {before:.2f} s for those, {before / wide.seconds:.1f}x as long.")
+        yield "the timeouts of 4,096 ranks 5x faster than the baseline", before >= 5 * wide.seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--megabytes", type=int, default=1000)
-    megabytes = parser.parse_args().megabytes
+    parser.add_argument("--baseline", type=Path)
+    options = parser.parse_args()
 
-    print("| Input | MB | Seconds | MB/s | Time / plain read | Peak MB | Peak / plain read |")
-    print("|---|---|---|---|---|---|---|")
-    small, _, _ = report("small log", SMALL_LOG)
+    print("| Input | MB | Seconds | MB/s | Time / plain read | Peak MB |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder) / "job.log"
-        training_log(log, megabytes)
-        _, speed, memory = report("training log", log)
-        for share in 10, 5:
-            training_log(log, megabytes / share, line_end=" ")
-            report("training log on one line", log)
-        for ranks in 4096, 16384:
-            wide_log(log, ranks)
-            report(f"timeouts of {ranks:,} ranks", log)
-        dumps(Path(folder) / "dumps", 64)
-        report("dumps of 64 ranks", Path(folder) / "dumps")
-
-    budgets = {"0.3 s": small < 0.3, "100 MB/s": speed >= 100, "200 MB": memory < 200}
-    if missed := [budget for budget, met in budgets.items() if not met]:
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = folder
+        results = list(targets(Path(folder), options.megabytes, options.baseline))
+    if missed := [target for target, met in results if not met]:
         sys.exit(f"missed: {', '.join(missed)}")
 
 

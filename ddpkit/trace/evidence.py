@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 from ddpkit.trace import ops
@@ -31,6 +32,7 @@ Stage = Literal[
 ]
 Activity = Literal["evaluation", "saving", "preparation"]
 _TIMEOUT_FIELDS = [each.name for each in fields(Timeout)]
+_timeout_values = attrgetter(*_TIMEOUT_FIELDS)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,7 +75,7 @@ class Wait(Timeout):
         return self.last_enqueued - self.seq
 
     def as_timeout(self) -> Timeout:
-        return Timeout(**{name: getattr(self, name) for name in _TIMEOUT_FIELDS})
+        return Timeout(**dict(zip(_TIMEOUT_FIELDS, _timeout_values(self), strict=True)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -129,6 +129,7 @@ class Stacks:
         self._unnamed = list({user_site(t.stack): t.stack for t in unnamed if _in_call(t)}.values())
         self._cut_short = [t.stack for t in unnamed if t.error is None and not _in_call(t)]
         self._alone = len(run.all(Wait)) == 1
+        self._none = not tracebacks and not any(wait.stack for wait in run.all(Wait))
 
     def of(self, wait: Wait) -> Stack:
         if wait.stack or wait.rank in self._by_rank:
@@ -137,11 +138,16 @@ class Stacks:
 
     def any_of(self, waits: Sequence[Wait]) -> Stack:
         """A stack that stands for all of these waits."""
+        if self._none:
+            return ()
         stacks = [stack for stack in map(self.of, waits) if stack] or self._unnamed
         alike = len({(op_of(stack), issuer_of(stack)) for stack in stacks}) == 1
         return stacks[0] if alike else ()
 
     def marks(self, waits: Sequence[Wait]) -> list[Mark]:
+        if self._none:
+            return []
+
         def line(wait: Wait) -> object:
             site = user_site(self.of(wait))
             return site and (site.file, site.line, wait.op)

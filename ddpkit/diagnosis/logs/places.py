@@ -13,6 +13,8 @@ def heads(waits: list[Wait]) -> list[Wait]:
     # One timeout can be told twice, once without its seq.
     numbered = {(wait.rank, wait.backend) for wait in waits if wait.seq is not None}
     waits = [w for w in waits if w.seq is not None or (w.rank, w.backend) not in numbered]
+    if len({wait.rank for wait in waits}) == len(waits):
+        return waits
     queues = grouped(waits, lambda w: id(w) if w.rank is None else (w.rank, w.group))
     return [min(queue, key=lambda wait: wait.seq or 0) for queue in queues]
 
