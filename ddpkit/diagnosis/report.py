@@ -24,7 +24,9 @@ FindingKind = Literal[
     "absent-rank",
     "stalled-collective",
 ]
-WarningKind = Literal["long-wait", "different-lines", "different-shapes", "nccl-order"]
+WarningKind = Literal[
+    "long-wait", "different-lines", "different-shapes", "nccl-order", "changed-path"
+]
 Certainty = Literal["proven", "likely", "unknown"]
 
 
