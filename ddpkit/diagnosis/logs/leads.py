@@ -1,12 +1,13 @@
-"""The causes that fit a run's timeouts, each with the step that would confirm it."""
+"""Which causes fit a run's timeouts, the likeliest first."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from ddpkit.diagnosis import advice, lessons
+from ddpkit.diagnosis.logs import usual
 from ddpkit.diagnosis.logs.phrases import WARMED_UP, who, written_dumps
 from ddpkit.diagnosis.logs.summary import TimeoutSummary
+from ddpkit.diagnosis.logs.usual import Lead
 from ddpkit.diagnosis.report import Finding
 from ddpkit.trace.evidence import Activity
 from ddpkit.trace.issuers import SYNC_BATCH_NORM
@@ -17,55 +18,6 @@ _MOST_LEADS = 3
 _STARTING = 20  # up to this seq, a job has seldom begun to train
 
 
-class Lead(NamedTuple):
-    cause: str
-    step: str = "add the output of every rank, and torchrun's."
-    lesson: str = ""
-
-
-SET_UP = Lead(advice.SET_UP, advice.TEST_SET_UP)
-HARDWARE = Lead(advice.TRANSPORT, advice.TEST_TRANSPORT)
-_ASCEND = Lead(
-    "the network or an NPU failed. Then every rank is in the same call.",
-    "run `npu-smi info` on each node, then HCCL's own test on the same NPUs.",
-)
-ELSEWHERE = Lead(
-    "another rank was slow, stuck, or had caught an error. Its own log or stack shows which.",
-    lesson=lessons.SLOW_EVALUATION,
-)
-SKIPPED = Lead(
-    "another rank skipped this call, or ran out of batches. Then it is further on, or ended.",
-    lesson=lessons.UNEVEN_DATA,
-)
-_LATE_START = Lead(
-    "a rank was still starting: loading the model, preparing data or compiling. Then its stack "
-    "changes, and a longer timeout gets past this.",
-    lesson=lessons.SLOW_EVALUATION,
-)
-_UNEVEN_DATA = Lead(
-    "the ranks had uneven data: a peer ran out of batches and finished without this call.",
-    "print each rank's number of batches. Make them equal with DistributedSampler, or wrap the "
-    "loop in DDP's join().",
-    lessons.UNEVEN_DATA,
-)
-DIFFERENT_MODULES = Lead(
-    "under ZeRO-3, the ranks ran different modules in this step, as with experts or a branch on "
-    "the data, and so gathered different parameters.",
-    "run the same modules on every rank. For a mixture of experts, pass its block to "
-    "deepspeed.utils.set_z3_leaf_modules.",
-    lessons.PAIRING,
-)
-_SYNC_BATCH_NORM = [
-    Lead(
-        "another rank failed or stalled earlier in the step and did not exit, after running out of "
-        "memory, say. Its own log or stack shows that.",
-        lesson=f"{lessons.CAUGHT_ERROR} {lessons.SKIPPED_SYNCBN}",
-    ),
-    Lead(
-        "a branch that depends on the data skipped a SyncBatchNorm layer on one rank. Then that "
-        "rank waits too, in a different call."
-    ),
-]
 _WORK: dict[Activity | None, tuple[str, str]] = {
     "evaluation": ("evaluating", "share the evaluation among the ranks, or move it out of the job"),
     "saving": ("saving a checkpoint", "write the checkpoint in the background or to a faster disk"),
@@ -77,19 +29,25 @@ _WORK: dict[Activity | None, tuple[str, str]] = {
 def with_leads(summary: TimeoutSummary, finding: Finding, leads: list[Lead]) -> Finding:
     """The finding with its first few causes, and the step for the first of them as its help."""
     leads = list(dict.fromkeys(leads))[:_MOST_LEADS]
-    step, more = leads[0].step, collect(summary)
-    if summary.folded and step == ELSEWHERE.step:
-        step = "rerun with RAY_DEDUP_LOGS=0, so that every rank's timeout is printed."
-    elif summary.folded:
-        more = f"RAY_DEDUP_LOGS=0 makes Ray print every rank's timeout. {more}"
-    elif (dumps := written_dumps(summary.run)) and step == ELSEWHERE.step:
-        step, more = f"gather {dumps} from every node, and explain those dumps.", ""
+    steps = [leads[0].step or _more_evidence(summary)]
+    if summary.folded and leads[0].step:
+        steps.append("RAY_DEDUP_LOGS=0 makes Ray print every rank's timeout.")
+    if leads[0].step or summary.folded or not written_dumps(summary.run):
+        steps.append(collect(summary))
     causes = [lead.cause for lead in leads]
     return replace(
         finding,
         likely=advice.ranked(causes) if len(causes) > 1 else causes,
-        help=advice.steps(step, more, leads[0].lesson),
+        help=advice.steps(*steps, leads[0].lesson),
     )
+
+
+def _more_evidence(summary: TimeoutSummary) -> str:
+    if summary.folded:
+        return "rerun with RAY_DEDUP_LOGS=0, so that every rank's timeout is printed."
+    if dumps := written_dumps(summary.run):
+        return f"gather {dumps} from every node, and explain those dumps."
+    return "add the output of every rank, and torchrun's."
 
 
 def collect(summary: TimeoutSummary) -> str:
@@ -107,35 +65,33 @@ def collect(summary: TimeoutSummary) -> str:
 def transport(summary: TimeoutSummary) -> Lead:
     """A few finished calls may have been too small to use the link that is broken."""
     if summary.first.backend == "hccl":
-        return _ASCEND
+        return usual.ASCEND
     if summary.first.backend == "gloo":
         return Lead("the network failed.", "run the same collective alone on the same machines.")
-    return SET_UP if 0 < (summary.first.seq or 0) <= WARMED_UP else HARDWARE
+    return usual.SET_UP if 0 < (summary.first.seq or 0) <= WARMED_UP else usual.HARDWARE
 
 
 def from_own_output(summary: TimeoutSummary, suspects: list[int]) -> Iterator[Lead]:
     """What the job's own output points to."""
     around, they = summary.own_output, name_many(suspects, "was", "were")
     if around.trace_cache:
-        yield DIFFERENT_MODULES
+        yield usual.DIFFERENT_MODULES
     work, remedy = _WORK[around.activity]
     step = f"{remedy}, or pass init_process_group a timeout longer than all of it."
     lesson = lessons.RANK0_VALIDATION if summary.first.queued_behind else lessons.SLOW_EVALUATION
-    if summary.own_output.shows_progress:
-        yield Lead(
-            f"{they} slow and not stuck: still {work} when the timeout expired.", step, lesson
-        )
+    slow = Lead(f"{they} still {work}. Then a longer timeout gets past this.", step, lesson)
+    if around.shows_progress:
+        yield slow._replace(cause=f"{they} slow and not stuck: still {work} at the timeout.")
     elif around.activity == "saving":
-        slow = Lead(f"{they} still {work}. Then a longer timeout gets past this.", step, lesson)
-        partial = Lead(
-            "the save has collectives inside, as for a sharded model, and only some ranks call it. "
-            "Then no timeout is long enough.",
-            "call the save on every rank, and let only rank 0 write the file.",
-            lessons.RANK0_SAVE,
+        yield from (
+            (usual.PARTIAL_SAVE, slow)
+            if around.is_of_a_waiting_rank
+            else (slow, usual.PARTIAL_SAVE)
         )
-        yield from (partial, slow) if 0 in summary.waiting else (slow, partial)
+    elif around.activity == "evaluation" and around.is_of_a_waiting_rank:
+        yield usual.UNEVEN_EVALUATION
     elif around.activity:
-        yield Lead(f"{they} still {work}. Then a longer timeout gets past this.", step, lesson)
+        yield slow
 
 
 def about_suspects(summary: TimeoutSummary, suspects: list[int]) -> list[Lead]:
@@ -170,7 +126,7 @@ def about_suspects(summary: TimeoutSummary, suspects: list[int]) -> list[Lead]:
 
 def about_everyone(summary: TimeoutSummary) -> list[Lead]:
     """All ranks that the log knows of are in the same call."""
-    leads = [DIFFERENT_MODULES] * bool(summary.own_output.trace_cache)
+    leads = [usual.DIFFERENT_MODULES] * bool(summary.own_output.trace_cache)
     unseen = Lead(
         "a rank that this log does not show is absent: on another node, or one that had finished.",
         "add the logs of the job's other nodes, if it has any.",
@@ -196,12 +152,12 @@ def about_the_unknown(summary: TimeoutSummary) -> list[Lead]:
         late = f"the peer never came to the matching {wanted}: it was slow, stuck or had failed."
         return [*leads, Lead(late), Lead(order, lesson=lessons.GROUPS), transport(summary)]
     if summary.is_first_call:
-        return [*leads, transport(summary), _LATE_START]
+        return [*leads, transport(summary), usual.LATE_START]
     if issuer_of(summary.stacks.any_of(summary.waits)) in SYNC_BATCH_NORM:
-        return [*leads, *_SYNC_BATCH_NORM, transport(summary)]
+        return [*leads, *usual.SYNC_BATCH_NORM, transport(summary)]
     if summary.peers_had_ended:
         one_each = Lead("each node runs one process, or the log lacks some of torchrun's lines.")
-        return [*leads, _UNEVEN_DATA, one_each]
+        return [*leads, usual.UNEVEN_DATA, one_each]
     alone = Lead(
         f"{who(summary.waits)} made a call that the others did not: a save or a barrier on that "
         "rank alone, say. Then the others are in a different call, and no timeout is long enough.",
@@ -209,13 +165,17 @@ def about_the_unknown(summary: TimeoutSummary) -> list[Lead]:
         lessons.RANK0_SAVE,
     )
     if summary.is_alone_among_many:
-        return [*leads, alone, ELSEWHERE, transport(summary)]
+        return [*leads, alone, usual.ELSEWHERE, transport(summary)]
     if 0 < (summary.first.seq or 0) <= _STARTING:
         may_be_barrier = summary.first.op == "ALLREDUCE" and summary.first.numel_in in (None, 1)
-        early = [transport(summary), _LATE_START]
-        return [*leads, *(reversed(early) if may_be_barrier else early), SKIPPED]
-    second = alone if len(summary.waiting or summary.waits) == 1 and not summary.folded else SKIPPED
-    return [*leads, ELSEWHERE, second, transport(summary)]
+        early = [transport(summary), usual.LATE_START]
+        return [*leads, *(reversed(early) if may_be_barrier else early), usual.SKIPPED]
+    second = (
+        alone
+        if len(summary.waiting or summary.waits) == 1 and not summary.folded
+        else usual.SKIPPED
+    )
+    return [*leads, usual.ELSEWHERE, second, transport(summary)]
 
 
 def about_several_calls(summary: TimeoutSummary) -> list[Lead]:

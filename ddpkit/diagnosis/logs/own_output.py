@@ -6,13 +6,15 @@ from ddpkit.trace.evidence import ProgressBar, Run, Surroundings, Wait
 
 
 class OwnOutput:
-    def __init__(self, run: Run, wait: Wait) -> None:
+    def __init__(self, run: Run, waits: list[Wait]) -> None:
         files = run.all(Surroundings)
         telling = next((each for each in files if each.activity), Surroundings())
         self.activity, self._last_words = telling.activity, telling.last_words
-        self._scores_after = telling.scores_after
+        # Rank 0 usually does the printing. If it timed out too, late lines came from its buffer.
+        self.is_of_a_waiting_rank = any(wait.rank == 0 for wait in waits)
+        self._scores_after = telling.scores_after and not self.is_of_a_waiting_rank
         self.trace_cache = next((each.trace_cache for each in files if each.trace_cache), "")
-        self.moving_bar = _moving_bar(files, (wait.timeout_ms or wait.ran_ms or 0) / 1000)
+        self.moving_bar = _moving_bar(files, (waits[0].timeout_ms or waits[0].ran_ms or 0) / 1000)
 
     @property
     def shows_progress(self) -> bool:

@@ -1,27 +1,21 @@
 """Who was where when a run timed out, as far as its log shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ddpkit.diagnosis.logs.incidents import Incidents
 from ddpkit.diagnosis.logs.own_output import OwnOutput
 from ddpkit.diagnosis.logs.phrases import (
     Stacks,
-    by_product,
     call_name,
-    issued_from,
     known,
     place,
-    queue_facts,
     waited,
     who,
 )
 from ddpkit.diagnosis.logs.places import heads, places, representative
-from ddpkit.diagnosis.report import Finding, FindingKind
 from ddpkit.trace import DEFAULT_GROUP
-from ddpkit.trace.evidence import DumpSignal, Fact, FailedStart, Folded, Run, Wait
-from ddpkit.trace.incidents import ModelMismatch, TransportError
+from ddpkit.trace.evidence import DumpSignal, Fact, Folded, Run, Wait
+from ddpkit.trace.incidents import TransportError
 from ddpkit.trace.known_ranks import KnownRanks
-from ddpkit.trace.words import count, name_many
 
 # torchrun ends the rest when the first rank dies, so many silent ranks may only have been late.
 _WAITERS_PER_SUSPECT = 10
@@ -37,7 +31,7 @@ class TimeoutSummary:
         self.waits = heads(run.all(Wait))
         self.places = places(self.waits, self.stacks)
         self.first = representative(self.places[0])
-        self.own_output = OwnOutput(run, self.first)
+        self.own_output = OwnOutput(run, self.waits)
         self.folded = max((each.count for each in run.all(Folded)), default=0)
         self._one_group = self.in_one_group(self.waits)
         self.group_size = self._group_size()
@@ -110,6 +104,8 @@ class TimeoutSummary:
             return False
         if self.folded or self.behind or self.joined or self.signalling or self.muted:
             return False
+        if not {each.rank for each in exits} <= {None, *self.waiting}:
+            return False
         if len(self.waits) == 1:
             return True
         # Below a local rank, every other exists on the same node.
@@ -131,7 +127,7 @@ class TimeoutSummary:
             and not any(wait.group_ambiguous for wait in waits)
         )
 
-    def _involves_everyone(self) -> bool:
+    def involves_everyone(self) -> bool:
         in_default = all(wait.group in (None, DEFAULT_GROUP) for wait in self.waits)
         whole = self.group_size in (None, len(self.known_ranks.known))
         return in_default and whole and self._one_group
@@ -142,15 +138,10 @@ class TimeoutSummary:
             return self.behind if len(self.behind) <= len(self.waiting) else []
         if self.muted or self.first.point_to_point:
             return []
-        if self.own_output.moving_bar and self.silent == [0] and self._involves_everyone():
+        if self.own_output.moving_bar and self.silent == [0] and self.involves_everyone():
             return self.silent  # it is the rank that draws progress bars
         few = len(self.silent) <= max(1, len(self.waiting) // _WAITERS_PER_SUSPECT)
-        if (
-            self.known_ranks.complete
-            and self._involves_everyone()
-            and few
-            and len(self.waiting) > 1
-        ):
+        if self.known_ranks.complete and self.involves_everyone() and few and len(self.waiting) > 1:
             return self.silent
         return []
 
@@ -158,88 +149,15 @@ class TimeoutSummary:
         """Gloo prints no seq, so its ranks may have been in different calls."""
         if self.first.seq is None or self.first.point_to_point or not self._one_group:
             return False
-        if self.behind or self.own_output.shows_progress or len(self.waits) + len(self.joined) < 2:
+        arrived = len(self.waits) + len(self.joined)
+        if self.behind or arrived < 2:
             return False
         if self.group_size:
-            return len(self.waits) + len(self.joined) == self.group_size
-        everyone = len(self.waits) + len(self.joined) >= len(self.known_ranks.known)
-        return self.known_ranks.complete and self._involves_everyone() and everyone
+            return arrived == self.group_size
+        everyone = arrived >= len(self.known_ranks.known) and not self.own_output.shows_progress
+        return self.known_ranks.complete and self.involves_everyone() and everyone
 
     def who_waited(self) -> str:
         call = call_name(self.first, self.stacks.any_of(self.waits))
         waits = self.places[0]
         return f"{who(waits)} {waited(waits)} in {call}{place(self.first)}"
-
-    def finding(self, kind: FindingKind, headline: str) -> Finding:
-        """A finding with the facts filled in, and no verdict yet."""
-        first, stack = self.first, self.stacks.any_of(self.waits)
-        return Finding(
-            kind=kind,
-            certainty="unknown",
-            headline=headline,
-            group=first.group,
-            seq=first.seq,
-            waiting=self.waiting,
-            sites=self.stacks.marks(self.waits),
-            seen=[*queue_facts(self.places[0], stack), *issued_from(first.stack), *self.context()],
-        )
-
-    def context(self) -> list[str]:
-        incidents = Incidents(self.run).beside_timeouts(set(self.waiting))
-        return [*self.own_output.sentences(), *incidents, *self._others(), *self._caveats()]
-
-    def _others(self) -> Iterator[str]:
-        if self.folded:
-            yield "Ray's folded line hides which other ranks timed out, and in which calls."
-        if self.signalling:
-            yield f"A dump signal says that {name_many(self.signalling)} timed out as well."
-        if self.first.awaited_peer is not None:
-            peer = f"the group's rank {self.first.awaited_peer}"
-            yield f"HCCL was waiting for {peer} (EI0002), which may have been waiting too."
-        if self.behind:
-            yield f"{name_many(self.behind, 'was', 'were')} alive, and had not enqueued it."
-        if self.joined:
-            yield f"{name_many(self.joined)} had enqueued it too, and had yet to time out."
-        if self.cut_off:
-            yield f"{name_many(self.cut_off)} lost the connection, as happens when a peer gives up."
-
-        known_ranks = self.known_ranks
-        alive = f"{count(known_ranks.terminated, 'other process', 'other processes')} still alive"
-        silent = f"{name_many(self.silent)} reported no timeout"
-        if self.peers_had_ended:
-            yield "torchrun had no other process left to end, so any others on the node had exited."
-        elif self.silent and known_ranks.complete and len(self.silent) == known_ranks.terminated:
-            yield f"{silent}. torchrun found {alive} on the node."
-        elif self.silent and known_ranks.complete:
-            yield f"torchrun accounts for {len(known_ranks.exits):,} processes, and {silent}."
-        elif self.silent:
-            outside = "" if self._involves_everyone() else "outside the group, "
-            yield f"{silent}: absent, {outside}ended too early to speak, or just not in this log."
-        if not known_ranks.complete and not self.group_size and not known_ranks.world_size:
-            yield "The log does not show how many ranks there are."
-
-        failed = [each for each in known_ranks.exits if not each.terminated]
-        blamed = max(failed, key=lambda each: each.root_cause, default=None)
-        if blamed and blamed.rank in self.waiting and len(self.waiting) > 1:
-            yield f'torchrun\'s "Root Cause", rank {blamed.rank}, is only the first to die.'
-
-    def _caveats(self) -> Iterator[str]:
-        if garbage := [error for error in self.run.all(ModelMismatch) if error.is_garbage]:
-            yield by_product(garbage[0])
-        if self.first.backend == "nccl2":
-            yield "This back end prints no op or seq, so the calls may have differed."
-        if self.group_size and self.first.group_size and self.first.group != DEFAULT_GROUP:
-            yield f"The element counts show that the group has {self.group_size} ranks."
-        if any(wait.rank_assumed for wait in self.waits):
-            yield "This torch release names no group; ranks are read as the default group's."
-        elif printed := known(w.printed_rank for w in self.waits if w.rank is None):
-            yield f"The log prints {name_many(printed)} within a group, and no global rank."
-        if any(not wait.stack and wait.backend == "nccl" for wait in self.waits) and (
-            self.stacks.marks(self.waits)
-        ):
-            yield "A traceback shows where a waiting rank noticed, not where the fault was."
-        if self.muted:
-            yield "A watchdog thread got stuck as well, so a silent rank may have been waiting too."
-        if failed := self.run.all(FailedStart):
-            ranks = known(start.rank for start in failed)
-            yield f"{name_many(ranks)} also logged a failed start-up."

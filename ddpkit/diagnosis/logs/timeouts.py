@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ddpkit.diagnosis import advice, lessons
-from ddpkit.diagnosis.logs import leads
+from ddpkit.diagnosis.logs import leads, usual
+from ddpkit.diagnosis.logs.context import context, finding_of
 from ddpkit.diagnosis.logs.leads import with_leads
 from ddpkit.diagnosis.logs.phrases import call_name, place, waited, who
 from ddpkit.diagnosis.logs.summary import TimeoutSummary
@@ -61,18 +62,18 @@ def _mismatch(summary: TimeoutSummary, waits: list[Wait]) -> Finding | None:
     culprits = minority([w.rank or 0 for w in side] for side in sides) if numbered else []
     smaller = [deed(side) for side in sides[1:3]] + ["others differed"] * (len(sides) > 3)
     return replace(
-        summary.finding(kind, f"{' and '.join(smaller)} where {deed(sides[0])}{place(first)}"),
+        finding_of(summary, kind, f"{' and '.join(smaller)} where {deed(sides[0])}{place(first)}"),
         certainty="proven" if named else "likely",
         group=first.group,
         seq=first.seq,
         culprits=culprits if decided else [],
         waiting=sorted(set(summary.waiting).difference(culprits if decided else [])),
-        seen=[f"A longer timeout cannot help{proviso}.", *summary.context()],
+        seen=[f"A longer timeout cannot help{proviso}.", *context(summary)],
         likely=[
             "a rank skipped or added a call, here or earlier: a branch on the rank or on its data, "
             "or an uneven number of batches."
         ]
-        + [leads.DIFFERENT_MODULES.cause] * bool(summary.own_output.trace_cache),
+        + [usual.DIFFERENT_MODULES.cause] * bool(summary.own_output.trace_cache),
         help=advice.steps(fix, leads.collect(summary), lesson),
     )
 
@@ -80,14 +81,14 @@ def _mismatch(summary: TimeoutSummary, waits: list[Wait]) -> Finding | None:
 def _absent(summary: TimeoutSummary, suspects: list[int]) -> Finding:
     headline = f"{name_many(suspects)} did not show up while {summary.who_waited()}"
     finding = replace(
-        summary.finding("absent-rank", headline), certainty="likely", culprits=suspects
+        finding_of(summary, "absent-rank", headline), certainty="likely", culprits=suspects
     )
     return with_leads(summary, finding, leads.about_suspects(summary, suspects))
 
 
 def _stalled(summary: TimeoutSummary) -> Finding:
     headline = f"{summary.who_waited()}, and the log shows no rank absent"
-    finding = summary.finding("stalled-collective", headline)
+    finding = finding_of(summary, "stalled-collective", headline)
     if size := summary.group_size:
         seen = [f"All {size:,} ranks of the group had issued the call.", *finding.seen]
         finding = replace(finding, certainty="likely", seen=seen)
@@ -104,7 +105,7 @@ def _unexplained(summary: TimeoutSummary) -> Finding:
         ending = ", and no other rank reported"
     elif summary.silent and len(summary.silent) < len(summary.waits):
         ending = f"; {name_many(summary.silent, 'is', 'are')} silent"
-    finding = summary.finding("absent-rank", summary.who_waited() + ending)
+    finding = finding_of(summary, "absent-rank", summary.who_waited() + ending)
     return with_leads(summary, finding, leads.about_the_unknown(summary))
 
 
@@ -118,6 +119,6 @@ def _scattered(summary: TimeoutSummary) -> Finding:
     if len(summary.places) > _MOST_PLACES:
         places[-1] = f"and {len(summary.places) - _MOST_PLACES + 1:,} more like these."
     headline = f"{who(summary.waits)} timed out in {len(summary.places):,} different collectives"
-    finding = summary.finding("absent-rank", headline)
-    finding = replace(finding, group=None, seq=None, seen=[*places, *summary.context()])
+    finding = finding_of(summary, "absent-rank", headline)
+    finding = replace(finding, group=None, seq=None, seen=[*places, *context(summary)])
     return with_leads(summary, finding, leads.about_several_calls(summary))

@@ -202,6 +202,10 @@ CLUES = {
         "Saving model checkpoint to out/step-500\n" + late([0]) + torchrun(range(4), 0),
         "absent-rank", [], "1. the save has collectives inside",
     ),
+    "an evaluation in which rank 0 waits": (
+        "***** Running Evaluation *****\n" + late([0, 1]) + "loss: 0.41 recall: 0.52\n",
+        "absent-rank", [], "1. the evaluation makes collectives",
+    ),
     "a save that is over": (
         "Saving model checkpoint to out/step-500\nModel weights saved\n" + late([1, 2, 3]) + NODE,
         "absent-rank", [0], "1. rank 0 was busy with other work",

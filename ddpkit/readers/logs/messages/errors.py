@@ -9,12 +9,22 @@ from ddpkit.trace.incidents import DeviceError, TransportError, TransportKind
 
 MESSAGES = Grammar()
 
-# An error that was raised, and not a warning or a comment that speaks of one.
 _RAISED = re.compile(r"(?:Error:|exception:|what\(\):|\[TC\](?:\[[^\]]*\])*)\Z")
+# No process gets over these, whoever prints them.
+_FATAL = re.compile(r"anillegal|device-sideassert|unspecifiedlaunch|uncorrectable|misaligned")
 # Where torch's standard advice follows, in a log that has lost its line breaks.
 _ADVICE = re.compile(
     r" (?:CUDA|HIP) kernel errors| Search for `| Compile with `| GPU \d+ has a|\\n"
 )
+
+
+def _is_an_error(hit: Hit) -> bool:
+    """And not a warning or a comment that speaks of one."""
+    if _RAISED.search(hit.before(120)) or _FATAL.match(hit.after(40)):
+        return True
+    is_whole = hit.match[0].endswith(":") or hit.after(20).startswith(".Triedtoallocate")
+    before = hit.chunk.line_before(hit.match.start()).rpartition("]")[2]
+    return is_whole and not re.search("[A-Za-z]", before)  # it starts a line, but for tags
 
 
 @MESSAGES.message("CUDA error", r"CUDA error (?: during \w{1,20} query )? :")
@@ -22,10 +32,7 @@ _ADVICE = re.compile(
 @MESSAGES.message("cuDNN error:", r"cuDNN error:")
 @MESSAGES.message("out of memory", r"(?: CUDA | HIP | NPU | XPU ) out of memory")
 def _device_exception(hit: Hit) -> DeviceError | None:
-    is_whole = hit.match[0].endswith(":") or hit.after(20).startswith(".Triedtoallocate")
-    before = hit.chunk.line_before(hit.match.start())
-    starts_line = not re.search("[A-Za-z]", before.rpartition("]")[2])  # but for tags and numbers
-    if not _RAISED.search(hit.before(120)) and not (is_whole and starts_line):
+    if not _is_an_error(hit):
         return None
     text, tags = _ADVICE.split(hit.quote())[0], hit.tags()
     if allocation := re.match(r".*?Tried to allocate [\d.]+ \w+", text):
