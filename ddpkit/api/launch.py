@@ -25,6 +25,7 @@ def launch(
     schedule: Schedule | None = None,
     wait: bool = True,
     find_causes: bool = True,
+    pass_local_rank: bool = False,
 ) -> World:
     """Run an unmodified torchrun script on `nproc` ranks, and return its world once it settles.
 
@@ -39,8 +40,9 @@ def launch(
         cpu_swap: on gloo, give the script gloo for NCCL and the CPU for CUDA.
         schedule: steps and faults to replay, from `world.schedule()` or `ddpkit.check`.
         find_causes: record the branches that the ranks take, to name the line where they part.
+        pass_local_rank: give each rank `--local-rank=N`, as torch.distributed.launch does.
     """
-    found = find_script(script, args, module, cpu_swap)
+    found = find_script(script, args, module, cpu_swap, pass_local_rank)
     settings = script_settings(nproc, backend, timeout, fast_forward, find_causes)
     world = _LaunchedWorld(settings, found, paused)
     try:

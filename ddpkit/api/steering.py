@@ -21,12 +21,14 @@ from ddpkit.wire.messages import Advance
 class Steering(ABC):
     """The moves of a World. Each gives a snapshot once it has settled, unless `wait` is false."""
 
-    world_size: int
-
     def __init__(self) -> None:
         self._moves: list[Move] = []
         self._planted: dict[Fault, Move] = {}
         self._fault_ids = itertools.count(1)
+
+    @property
+    @abstractmethod
+    def world_size(self) -> int: ...
 
     @property
     @abstractmethod

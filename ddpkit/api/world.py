@@ -65,13 +65,17 @@ class World(Steering, Inspector):
         for earlier in OPEN_WORLDS.left_by_this_cell():
             earlier.close()
         self._settings = settings
-        self.world_size = settings.world_size
         self.backend = settings.backend
         self.mode = settings.mode
         self._closed = False
         self._start()
         OPEN_WORLDS.add(self)
         print(f"Started {self._summary()}.", flush=True)
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks it has. A script that starts ranks of its own changes that."""
+        return self._current.settings.world_size
 
     def run(
         self, code: Code, ranks: Ranks = None, paused: bool = False, wait: bool = True

@@ -20,6 +20,7 @@ from ddpkit.control.scripts import Path, find_script, script_settings
 from ddpkit.control.settings import Settings
 from ddpkit.control.unattended import Unattended
 from ddpkit.diagnosis import Report
+from ddpkit.diagnosis.scripts import watched_calls
 from ddpkit.errors import UsageError
 from ddpkit.jupyter import kernel
 from ddpkit.trace import Collective, Trace
@@ -43,8 +44,9 @@ def check(
     backend: str = "auto",
     cpu_swap: bool = True,
     find_causes: bool = True,
+    pass_local_rank: bool = False,
 ) -> CheckResult:
-    """Rerun a program on fresh ranks, each in turn slow at each site, then with random delays.
+    """Rerun a program on fresh ranks, each in turn slow at every site, then with random delays.
 
     The result is true if every run passed, so a test can `assert ddpkit.check("train.py")`.
 
@@ -59,7 +61,7 @@ def check(
     budget = arguments.seconds(budget, "The budget")
     if not arguments.is_integer(seed):
         raise UsageError(f"seed is a whole number, not {seed!r}.")
-    cell = _as_cell(code_or_script, args, module, cpu_swap)
+    cell = _as_cell(code_or_script, args, module, cpu_swap, pass_local_rank)
     settings = script_settings(nproc, backend, timeout, find_causes=find_causes)
     settings = replace(settings, join=cell.script is None)
     outcome = _Check(settings, cell, budget).run(seed)
@@ -68,11 +70,13 @@ def check(
     return outcome
 
 
-def _as_cell(program: Code | Path, args: Sequence[object], module: bool, cpu_swap: bool) -> Run:
+def _as_cell(
+    program: Code | Path, args: Sequence[object], module: bool, cpu_swap: bool, local_rank: bool
+) -> Run:
     if isinstance(program, os.PathLike) or (
         isinstance(program, str) and (module or _is_path(program))
     ):
-        program = find_script(program, args, module, cpu_swap)
+        program = find_script(program, args, module, cpu_swap, local_rank)
     elif args:
         raise UsageError("args are for a script. Bind a function's with functools.partial.")
     return as_cell(program, paused=False, taken=())
@@ -108,19 +112,23 @@ class _Check:
             first = self._try(done[0], _LEAST_SECONDS)
             if first.failed:
                 return self._failure(done[0], first)
+            if not watched_calls(first.trace):
+                verdict = "Did not pass: the program made no collective, so nothing was checked."
+                return CheckResult(**vars(first.report), passed=False, verdict=verdict, runs=1)
 
             cell_file = None if self._cell.source is None else self._cell.file
             trials = Planner(first.trace, first.line_counts, cell_file).trials(seed)
+            least_seconds = _LEAST_SECONDS + _SLOWDOWN * first.seconds
             progress.total = 1 + len(trials)
             for trial in trials:
                 progress.update()
                 if time.monotonic() >= self._deadline:
                     break
-                outcome = self._try(trial, _LEAST_SECONDS + _SLOWDOWN * first.seconds)
+                outcome = self._try(trial, least_seconds)
                 if not outcome.failed:
                     done.append(trial)
                 elif not _is_our_doing(trial, outcome.report):
-                    return self._failure(trial, outcome)
+                    return self._failure(*self._narrow(trial, outcome, least_seconds))
 
         longest = _longest_wait(first.trace)
         return CheckResult(
@@ -129,7 +137,7 @@ class _Check:
             notes=[*first.report.notes, result.tell_wait(longest), result.UNPROVEN],
             sources=first.report.sources,
             passed=True,
-            verdict=result.tell_pass(done, 1 + len(trials) - self._runs, self._runs - len(done)),
+            verdict=result.tell_pass(done, trials[self._runs - 1 :], self._runs - len(done)),
             runs=self._runs,
             longest_wait=longest,
         )
@@ -145,11 +153,26 @@ class _Check:
         with Unattended(settings, cell, trial.delays, kernel.plain_cells) as run:
             start = time.monotonic()
             self._deadline += (start - asked) * fresh  # importing torch would use up a small budget
-            ended = run.finish(max(self._deadline, start + least_seconds))
+            ended = run.finish(max(self._deadline, start + least_seconds + trial.most_seconds))
             trace = run.state.trace()
             line_counts = run.state.line_counts()
             report = run.report(trace)
         return _Outcome(trace, report, line_counts, ended, time.monotonic() - start)
+
+    def _narrow(self, trial: Trial, outcome: _Outcome, least: float) -> tuple[Trial, _Outcome]:
+        """Halve a failing trial's delays while it still fails, to name those that matter."""
+        while trial.kind == "site" and (middle := len(trial.delays) // 2):
+            for delays in trial.delays[:middle], trial.delays[middle:]:
+                if time.monotonic() >= self._deadline:
+                    return trial, outcome
+                half = replace(trial, delays=delays)
+                tried = self._try(half, least)
+                if tried.report.findings and not _is_our_doing(half, tried.report):
+                    trial, outcome = half, tried
+                    break
+            else:
+                break
+        return trial, outcome
 
     def _failure(self, trial: Trial, outcome: _Outcome) -> CheckResult:
         report = outcome.report
@@ -181,6 +204,6 @@ def _is_our_doing(trial: Trial, report: Report) -> bool:
     return first is not None and first.kind == "slow-rank" and slowed >= set(first.culprits)
 
 
-def _longest_wait(trace: Trace) -> Collective | None:
+def _longest_wait(trace: Trace) -> Collective:
     calls = [call for rank in trace.ranks for call in rank.collectives if call.timeout]
-    return max(calls, key=lambda call: (call.waited or 0) / (call.timeout or 1), default=None)
+    return max(calls, key=lambda call: (call.waited or 0) / (call.timeout or 1))

@@ -14,13 +14,13 @@ from ddpkit.control.settings import Settings
 from ddpkit.diagnosis import Report
 from ddpkit.diagnosis.queues.sides import describe, place
 from ddpkit.trace import Collective
-from ddpkit.trace.words import count, duration
+from ddpkit.trace.words import count, duration, name_ranks
 from ddpkit.wire.messages import Script
 
 _KINDS = {
     "undisturbed": "undisturbed",
     "fresh": "with a different hash seed on each rank",
-    "site": "with one rank slow just before or after a collective",
+    "site": "with one rank slow around its collectives",
     "clock": "with one rank slow where it reads a clock",
     "random": "with random delays",
 }
@@ -65,21 +65,24 @@ class CheckResult(Report):
         return super().to_dict() | {"check": summary}
 
 
-def tell_pass(done: Sequence[Trial], left: int, cut_short: int) -> str:
+def tell_pass(done: Sequence[Trial], left: Sequence[Trial], cut_short: int) -> str:
     kinds = Counter(trial.kind for trial in done)
     tried = ", ".join(f"{number} {_KINDS[kind]}" for kind, number in kinds.items())
     notes = [f"Passed {count(len(done), 'run')}: {tried}."]
     if left:
-        notes.append(f"The budget ran out with {count(left, 'run')} still to try.")
+        notes.append(f"The budget ran out with {count(len(left), 'run')} still to try.")
+    slow = {trial.delays[0].rank for trial in done if trial.kind == "site"}
+    if never := {trial.delays[0].rank for trial in left if trial.kind == "site"} - slow:
+        notes.append(f"{name_ranks(never, 'was', 'were').capitalize()} never made slow.")
+    elif slow and not cut_short:
+        notes.append("Each rank was slow at every site.")
     if cut_short:
         runs = count(cut_short, "more run")
         notes.append(f"In {runs}, a delay of the check's own ran a timeout out.")
     return " ".join(notes)
 
 
-def tell_wait(call: Collective | None) -> str:
-    if call is None:
-        return "The program made no collective, so there was little to check."
+def tell_wait(call: Collective) -> str:
     assert call.waited is not None
     assert call.timeout is not None
     share = call.waited / call.timeout
@@ -111,6 +114,7 @@ def tell_replay(trial: Trial, settings: Settings, script: Script | None) -> str:
         command += ["--delay", f"{delay.rank}:{where}:{delay.seconds:g}:every"]
     command += ["--timeout", f"{settings.timeout:g}"] * settings.overrides_timeouts
     command += ["--fast-forward"] * trial.fast_forward + ["--no-cpu-swap"] * (not script.cpu_swap)
+    command += ["--pass-local-rank"] * script.pass_local_rank
     command += ["--fresh-interpreters"] * (trial.kind == "fresh")
     command += ["-m", script.module, *script.argv[1:]] if script.module else script.argv
     return f"To replay it:\n  {shlex.join(command)}"

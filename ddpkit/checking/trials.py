@@ -13,7 +13,7 @@ from ddpkit.trace import Trace
 from ddpkit.trace.faults import Fault, Place
 from ddpkit.wire.messages import Line, LineCounts
 
-# What one trial's delays add up to. Most of it is skipped: a delay ends when the peers all wait.
+# What the delays at one line add up to. Most is skipped: a delay ends when the peers all wait.
 _TOTAL_DELAY = 2.0
 _RANDOM_TRIALS = 10
 _LINES_A_RANK = 2
@@ -27,6 +27,11 @@ class Trial:
     kind: Literal["undisturbed", "fresh", "site", "clock", "random"]
     delays: tuple[Fault, ...] = ()
     fast_forward: bool = True
+
+    @property
+    def most_seconds(self) -> float:
+        """What it adds to a run if none of its delays can be skipped."""
+        return _TOTAL_DELAY * len(self.delays)
 
     def schedule(self) -> Schedule:
         plant = (
@@ -50,6 +55,13 @@ class Planner:
         for passes, counts in zip(self._passes, line_counts, strict=True):
             for (_, line), times in counts.steps.items():
                 passes[line] += times
+        # A framework's lines are not counted as they run, so its calls stand in for its passes.
+        self._framework_passes = [
+            Counter(
+                (c.framework[0].file, c.framework[0].line) for c in rank.collectives if c.framework
+            )
+            for rank in trace.ranks
+        ]
         # The delays must not themselves run a timeout out.
         calls = (call for rank in trace.ranks for call in rank.collectives)
         spare = (call.timeout - call.waited for call in calls if call.timeout and call.waited)
@@ -60,17 +72,28 @@ class Planner:
         return [Trial("fresh"), *self._at_sites(), *self._at_clocks(), *at_random]
 
     def _at_sites(self) -> Iterator[Trial]:
-        """Late for a collective, and last to get going after one, as a race on a file needs."""
+        """Late for every collective and last to get going after each, as a race on a file needs.
+
+        One run for each rank covers all sites. Later runs leave out one kind of delay, in case
+        the two hide each other.
+        """
         calls = (call for rank in self._trace.ranks for call in rank.collectives)
         sites = {(call.site.file, call.site.line) for call in calls if call.site}
-        chosen = [
-            line
-            for counts in self._line_counts
-            for previous, line in counts.steps
-            if previous is None or previous in sites or line in sites
-        ]
-        for delay in self._each_rank_at(chosen):
-            yield Trial("site", (delay,))
+        steps = [step for counts in self._line_counts for step in counts.steps]
+        before = [line for _, line in steps if line in sites]
+        before += [line for passes in self._framework_passes for line in passes]
+        after = [line for previous, line in steps if previous is None or previous in sites]
+        trials = (
+            self._slow(rank, lines)
+            for lines in (before + after, before, after)
+            for rank in range(len(self._passes))
+        )
+        return (trial for trial in dict.fromkeys(trials) if trial.delays)
+
+    def _slow(self, rank: int, lines: list[Line]) -> Trial:
+        passes = self._passes[rank] + self._framework_passes[rank]
+        own = sorted(set(lines) & passes.keys())
+        return Trial("site", tuple(self._delay(rank, line) for line in own))
 
     def _at_clocks(self) -> Iterator[Trial]:
         """The program's own clock does not see skipped time, so these delays are sat out."""
@@ -103,7 +126,9 @@ class Planner:
 
     def _delay(self, rank: int, line: Line, share: float = 1) -> Fault:
         file, number = line
-        seconds = share * self._total / self._passes[rank][line]
+        seconds = (
+            share * self._total / (self._passes[rank][line] or self._framework_passes[rank][line])
+        )
         return Fault(
             id=0,
             kind="delay",
@@ -116,7 +141,7 @@ class Planner:
 
 
 def _shortened(file: str) -> str:
-    return file.removeprefix(os.getcwd() + os.sep)
+    return file.rpartition("-packages/")[2].removeprefix(os.getcwd() + os.sep)
 
 
 def _spelt(place: Place) -> int | str | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ddpkit.cli.reports import EXIT_STATUS, deliver
-from ddpkit.cli.torchrun import add_script_arguments, refuse_to_overwrite
+from ddpkit.cli.reports import EXIT_STATUS, check_json_path, deliver
+from ddpkit.cli.torchrun import add_script_arguments
 
 
 def add_parser(
@@ -33,7 +33,7 @@ def add_parser(
 def run(options: argparse.Namespace) -> int:
     from ddpkit.checking import check
 
-    refuse_to_overwrite(options.script, options.json)
+    check_json_path(options.json)
     result = check(
         options.script if options.module else Path(options.script),
         options.nproc,
@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> int:
         backend=options.backend,
         cpu_swap=options.cpu_swap,
         find_causes=options.find_causes,
+        pass_local_rank=options.pass_local_rank,
     )
     deliver(result, options.json)
     return 0 if result else 1

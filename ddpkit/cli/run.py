@@ -8,8 +8,8 @@ import signal
 import sys
 from dataclasses import replace
 
-from ddpkit.cli.reports import EXIT_STATUS, deliver
-from ddpkit.cli.torchrun import add_script_arguments, refuse_to_overwrite
+from ddpkit.cli.reports import EXIT_STATUS, check_json_path, deliver
+from ddpkit.cli.torchrun import add_script_arguments
 
 # How long a finding waits for the ranks that have yet to take a side.
 _GRACE = 5.0
@@ -24,7 +24,7 @@ def add_parser(
         description="Run a torchrun script, unmodified, and name the rank and line of a hang.",
         epilog=EXIT_STATUS,
     )
-    add_script_arguments(parser, nproc=1)
+    add_script_arguments(parser, nproc=None)
     parser.add_argument(
         "--delay",
         action="append",
@@ -45,17 +45,22 @@ def add_parser(
 
 def run(options: argparse.Namespace) -> int:
     from ddpkit.control.code import as_cell
-    from ddpkit.control.scripts import find_script, parse_delay, script_settings
+    from ddpkit.control.scripts import find_script, left_to_itself, parse_delay, script_settings
     from ddpkit.control.unattended import Unattended
 
-    script = find_script(options.script, options.args, options.module, options.cpu_swap)
-    refuse_to_overwrite(script.file, options.json)
+    script = find_script(
+        options.script, options.args, options.module, options.cpu_swap, options.pass_local_rank
+    )
+    check_json_path(options.json)
+    nproc = options.nproc or 1
+    if options.nproc is None:
+        script = left_to_itself(script)
     delays = [
-        replace(parse_delay(text, options.nproc, script), id=number)
+        replace(parse_delay(text, max(nproc, script.gpu_count), script), id=number)
         for number, text in enumerate(options.delay)
     ]
     settings = script_settings(
-        options.nproc, options.backend, options.timeout, options.fast_forward, options.find_causes
+        nproc, options.backend, options.timeout, options.fast_forward, options.find_causes
     )
     settings = replace(settings, grace=_GRACE, fresh_interpreters=options.fresh_interpreters)
     cell = as_cell(script, paused=False, taken=())

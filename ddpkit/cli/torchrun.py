@@ -2,21 +2,20 @@
 
 import argparse
 import os
+import sys
 from typing import Any, NoReturn
-
-from ddpkit.errors import UsageError
 
 _ONE_MACHINE = "all ranks run on this machine, and meet on its loopback interface"
 _ONE_TRY = "ddpkit reports the first failure, and restarts nothing"
 _OUTPUT = "every rank's output is shown here, with its rank"
 _PYTHON = "the script runs inside ddpkit's own Python processes"
+_IGNORED = "master-addr master-port local-addr role rdzv-backend rdzv-endpoint rdzv-id rdzv-conf"
 _REFUSED = {
-    _ONE_MACHINE: "node-rank master-addr master-port local-addr role rdzv-backend rdzv-endpoint "
-    "rdzv-id rdzv-conf",
     _ONE_TRY: "max-restarts monitor-interval",
     _OUTPUT: "log-dir redirects tee local-ranks-filter logs-specs",
     _PYTHON: "no-python run-path start-method",
 }
+_COUNTED = ("gpu", "auto", "cpu")
 
 
 class _Refuse(argparse.Action):
@@ -26,7 +25,7 @@ class _Refuse(argparse.Action):
         parser.exit(2, f"ddpkit: torchrun's {flag} does not apply: {self.const}. Leave it out.\n")
 
 
-def add_script_arguments(parser: argparse.ArgumentParser, nproc: int) -> None:
+def add_script_arguments(parser: argparse.ArgumentParser, nproc: int | None) -> None:
     add = parser.add_argument
     add("script", metavar="SCRIPT", help="a script for torchrun")
     add("args", metavar="ARG", nargs=argparse.REMAINDER, help="its arguments").required = False
@@ -36,9 +35,14 @@ def add_script_arguments(parser: argparse.ArgumentParser, nproc: int) -> None:
         default=nproc,
         metavar="N",
         dest="nproc",
-        help="how many ranks (default: %(default)s)",
+        help=f"how many ranks, or gpu, cpu or auto (default: {nproc or 'what the script starts'})",
     )
     add("-m", "--module", action="store_true", help="SCRIPT is the name of a module")
+    add(
+        "--pass-local-rank",
+        action="store_true",
+        help="give each rank --local-rank=N, as torch.distributed.launch does",
+    )
     add(
         "--timeout",
         type=float,
@@ -67,15 +71,14 @@ def add_script_arguments(parser: argparse.ArgumentParser, nproc: int) -> None:
 
     add("--standalone", action="store_true", help=argparse.SUPPRESS)
     add("--nnodes", type=_one_node, help=argparse.SUPPRESS)
+    add(*_spellings("node-rank"), type=_first_node, help=argparse.SUPPRESS)
+    add(*_spellings("use-env"), action="store_true", help=argparse.SUPPRESS)
+    for name in _IGNORED.split():  # they cannot matter on one machine
+        add(*_spellings(name), help=argparse.SUPPRESS)
     for why, names in _REFUSED.items():
         for name in names.split():
             add(*_spellings(name), action=_Refuse, nargs="?", const=why, help=argparse.SUPPRESS)
     parser.allow_abbrev = False  # or a flag of the script could pass for one of these
-
-
-def refuse_to_overwrite(script_file: str, json_path: str | None) -> None:
-    if json_path and os.path.realpath(json_path) == os.path.realpath(script_file):
-        raise UsageError(f"--json would overwrite the script {json_path}")
 
 
 def _spellings(name: str) -> list[str]:
@@ -83,9 +86,31 @@ def _spellings(name: str) -> list[str]:
 
 
 def _nproc(text: str) -> int:
+    if text in _COUNTED:
+        return _count_devices(text)
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"give the number of ranks, such as 4, not {text!r}")
     return int(text)
+
+
+def _count_devices(kind: str) -> int:
+    """With no GPU to count, one rank would be a run in which nothing can hang."""
+    from ddpkit.control.scripts import PRETENDED_GPUS
+    from ddpkit.control.transport.fork_server import count_gpus
+    from ddpkit.wire.messages import MOST_RANKS
+
+    if kind == "cpu":
+        return min(os.cpu_count() or 1, MOST_RANKS)
+    if gpus := count_gpus():
+        return gpus
+    print(f"ddpkit: there is no GPU to count, so {PRETENDED_GPUS} ranks run.", file=sys.stderr)
+    return PRETENDED_GPUS
+
+
+def _first_node(text: str) -> str:
+    if text != "0":
+        raise argparse.ArgumentTypeError(f"{_ONE_MACHINE}, so its node rank is 0.")
+    return text
 
 
 def _one_node(text: str) -> str:

@@ -40,10 +40,10 @@ class Output:
 
     def __init__(self, world_size: int) -> None:
         self.recent: deque[str] = deque(maxlen=_RECENT)
-        self._share = _MOST_PENDING // world_size
-        self._pending: list[_Queue] = [deque(maxlen=self._share) for _ in range(world_size)]
-        self._screens = [{"stdout": Screen(), "stderr": Screen()} for _ in range(world_size)]
-        self._partial_displays = [bytearray() for _ in range(world_size)]
+        self._pending: list[_Queue] = []
+        self._screens: list[dict[str, Screen]] = []
+        self._partial_displays: list[bytearray] = []
+        self.make_room(world_size)
         self._display_bytes = 0
         self._unshown: deque[Line] = deque(maxlen=_MOST_PENDING)
         self._dropped = 0
@@ -53,6 +53,15 @@ class Output:
     @property
     def has_unshown(self) -> bool:
         return bool(self._unshown or self._failures)
+
+    def make_room(self, world_size: int) -> None:
+        """For ranks that a script starts. Rank 0 shares its label with that script."""
+        for _ in range(len(self._pending), world_size):
+            self._pending.append(deque())
+            self._screens.append({"stdout": Screen(), "stderr": Screen()})
+            self._partial_displays.append(bytearray())
+        self._share = _MOST_PENDING // len(self._pending)
+        self._pending = [deque(queue, maxlen=self._share) for queue in self._pending]
 
     def bars(self) -> list[str]:
         """The progress bars as they stand, with their labels."""

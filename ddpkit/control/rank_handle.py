@@ -14,7 +14,7 @@ from ddpkit.journal.history import KEPT, History
 from ddpkit.journal.paths import unpack
 from ddpkit.trace import Failure, RankSnapshot, Site, Span, user_site
 from ddpkit.trace.paths import Path
-from ddpkit.trace.records import RankState
+from ddpkit.trace.records import RankState, user_callers
 from ddpkit.wire import messages as m
 
 # An agent thread that takes this long to answer is being kept from the GIL.
@@ -62,6 +62,11 @@ class RankHandle:
     @property
     def failed_cell(self) -> int | None:
         return self._ended.cell if self._ended and self._ended.failure else None
+
+    @property
+    def ending(self) -> m.Ended | None:
+        """How its latest cell ended."""
+        return self._ended
 
     @property
     def line_counts(self) -> m.LineCounts:
@@ -119,6 +124,8 @@ class RankHandle:
                 self._add_span(span)
             case m.FaultFired(_, span, stack):
                 self._add_span(span)
+                self._stack = stack
+            case m.WaitsForThread(stack):
                 self._stack = stack
             case m.Membership(left, site):
                 self._left_at = site if left else None
@@ -224,7 +231,8 @@ class RankHandle:
                 for call in self.history.queue()
                 if header.awaited in (call.id, ring.ANY_CALL, ring.INFERRED)
             ]
-            site = awaited[0].site if awaited else site
+            site = awaited[0].site or site if awaited else site
+            common = _placed_at(stack, common, {call.id for call in awaited if not call.site})
         spans = list(common.spans)
         if not brief:
             spans.append(Span(kind="cell", start=common.since or 0, end=now, label=self._cell_file))
@@ -270,6 +278,15 @@ class RankHandle:
         asked = self._asked_at
         silent = self._death is None and asked is not None and time.monotonic() - asked >= SILENCE
         return "not responding" if silent else None
+
+
+def _placed_at(stack: tuple[Site, ...], rank: RankSnapshot, ids: set[int]) -> RankSnapshot:
+    """Put the calls of a library's thread at the user's line that waits for that thread."""
+    if not ids:
+        return rank
+    place = {"site": user_site(stack), "callers": user_callers(stack)[::-1]}
+    calls = (replace(call, **place) if call.id in ids else call for call in rank.collectives)  # type: ignore[arg-type]
+    return replace(rank, collectives=tuple(calls))
 
 
 def _signal_name(number: int) -> str:

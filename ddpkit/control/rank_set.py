@@ -44,6 +44,8 @@ class RankSet:
         self._sources = sources
         self._delay_clock = delay_clock
         self.on_bug = on_bug
+        self.request: m.StartRanks | None = None  # from a script, until it is met
+        self.remarks: dict[m.Remark, list[int]] = {}  # with the ranks that made them
         self._faults: list[Fault] = []
         self._hangs: set[Fault] = set()  # fired, and listed for as long as they hold their rank
         self._answers: dict[int, dict[int, m.Answer]] = {}
@@ -90,6 +92,8 @@ class RankSet:
     def send(self, ranks: Iterable[int], command: m.Command) -> None:
         data = framing.encode(command)
         for rank in ranks:
+            if rank >= len(self._handles):
+                continue  # a fault can be for a rank that the script has yet to start
             if isinstance(command, m.MOVES):
                 self[rank].note_move_sent()
             self.hub.send(rank, data)
@@ -171,6 +175,10 @@ class RankSet:
                 self._answers.get(message.id, {})[rank] = message
             case m.Loaded(file, text):
                 self._sources.add(file, text)
+            case m.StartRanks():
+                self.request = message
+            case m.Remark():
+                self.remarks.setdefault(message, []).append(rank)
             case m.Bug():
                 self.on_bug(message)
             case m.FaultFired(fault) if not fault.every:

@@ -25,7 +25,9 @@ def run_up_to_cause(state: WorldState) -> tuple[list[int], m.Run]:
             "world.run_to_divergence() pauses a run before the first call that differs."
         )
     ranks, cell = state.latest_run
-    return ranks, replace(cell, paused=False, stop_before=cause.breakpoints)
+    return ranks, replace(
+        cell, paused=False, stop_before=cause.breakpoints, stop_in_spawn=state.shown_spawn
+    )
 
 
 def tell_outcome(state: WorldState) -> str:
@@ -33,6 +35,8 @@ def tell_outcome(state: WorldState) -> str:
     assert state.latest_run is not None
     ranks, cell = state.latest_run
     snapshots = state.trace(brief=True).ranks
+    if cell.script and state.shown_spawn != cell.stop_in_spawn:
+        return "The run did not repeat: the script did not start its ranks as before."
     goals = {rank: cell.stop_before[rank] for rank in ranks}
     there = [rank for rank, goal in goals.items() if _is_at(snapshots[rank], goal)]
     level = goals[ranks[0]].location[-1]

@@ -19,6 +19,8 @@ from ddpkit.wire.messages import Script
 Path = str | os.PathLike[str]
 
 _FALLBACK_TIMEOUT = 600  # for a group that reaches torch with no timeout at all
+PRETENDED_GPUS = 4  # where a script, or torchrun, would count them and there are none
+_SPAWNS = re.compile(r"\b(spawn|start_processes)\(|ddp_spawn")
 _DELAY = re.compile(
     r"(?P<rank>\d+):(?P<file>.+):(?P<line>\d+)"
     r":(?P<seconds>(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)(?P<every>:every)?"
@@ -26,7 +28,11 @@ _DELAY = re.compile(
 
 
 def find_script(
-    name: Path, args: Sequence[object] = (), module: bool = False, cpu_swap: bool = True
+    name: Path,
+    args: Sequence[object] = (),
+    module: bool = False,
+    cpu_swap: bool = True,
+    pass_local_rank: bool = False,
 ) -> Script:
     if not isinstance(name, str | os.PathLike):
         raise UsageError(f'A script is named by its path, as in "train.py", not by {name!r}.')
@@ -39,7 +45,13 @@ def find_script(
     else:
         script = Script(os.path.abspath(name), (name, *words), cpu_swap=cpu_swap)
     check_syntax(read_source(script.file), script.argv[0])
-    return script
+    return replace(script, pass_local_rank=bool(pass_local_rank))
+
+
+def left_to_itself(script: Script) -> Script:
+    """For a script that is started as one process, because the user named no number of ranks."""
+    counts_gpus = _SPAWNS.search(read_source(script.file))
+    return replace(script, may_relaunch=True, gpu_count=PRETENDED_GPUS if counts_gpus else 0)
 
 
 def read_source(file: str) -> str:

@@ -1,15 +1,14 @@
 """How a world is set up, checked."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ddpkit.control.arguments import is_integer, is_number
 from ddpkit.control.transport import fork_server
 from ddpkit.errors import UsageError
 from ddpkit.trace.words import count
-
-MOST_RANKS = 64
+from ddpkit.wire.messages import MOST_RANKS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +29,12 @@ class Settings:
 
     def timeout_of(self, own: float | None) -> float:
         return self.timeout if own is None or self.overrides_timeouts else own
+
+    def resized(self, world_size: int) -> "Settings":
+        """For the ranks that a script starts. They move to gloo if there are too few GPUs."""
+        if self.backend == "nccl" and fork_server.count_gpus() < world_size:
+            return replace(self, world_size=world_size, backend="gloo", mode="guard")
+        return replace(self, world_size=world_size)
 
 
 def choose(

@@ -2,15 +2,16 @@
 
 import itertools
 import threading
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from ddpkit.control import cancel
 from ddpkit.control.changes import Changes
+from ddpkit.control.family import Family
 from ddpkit.control.monitor import Monitor
 from ddpkit.control.output import Line, Output
+from ddpkit.control.processes import Processes
 from ddpkit.control.rank_set import RankSet
 from ddpkit.control.settings import Settings
 from ddpkit.control.sources import PlainCells, Sources
@@ -19,9 +20,9 @@ from ddpkit.diagnosis.queues import diagnose_queues
 from ddpkit.diagnosis.queues.rules import find
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding, Report
+from ddpkit.diagnosis.scripts import with_script_run
 from ddpkit.errors import InternalError, RankError, StateError, describe_bug
 from ddpkit.journal import ring
-from ddpkit.journal.clock import Clock
 from ddpkit.trace import Failure, Trace
 from ddpkit.trace.faults import Fault
 from ddpkit.trace.words import duration, name_ranks
@@ -41,35 +42,27 @@ class WorldState:
     """
 
     def __init__(self, settings: Settings, plain_cells: PlainCells | None = None) -> None:
-        self.settings = settings
         self._lock = threading.Condition()
-        self._changes = changes = Changes(self._lock)
+        self._changes = Changes(self._lock)
         self._output = Output(settings.world_size)
         self._sources = Sources(plain_cells)
         self._cells = itertools.count(1)
         self._announced: set[str] = set()  # the headlines that the user has been shown
         self._will_pause: frozenset[int] = frozenset()
         self._unwinding = False  # a cancel has begun and not finished
-        self._latest_run: tuple[list[int], m.Run] | None = None
         self._closed = False
         self._bug: m.Bug | None = None
 
-        clocks = Clock(), Clock()
-        self._ranks = RankSet(
-            settings, changes, self._output, self._sources, *clocks, self._note_bug
-        )
-        self._monitor = Monitor(settings, self._ranks, changes, *clocks)
-        self._threads = [
-            threading.Thread(target=self._carry_messages, name="ddpkit-hub", daemon=True),
-            threading.Thread(target=self._watch_ranks, name="ddpkit-monitor", daemon=True),
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._family = Family(settings, self._lock, self._changes, self._start)
         try:
             self._await_start()
         except BaseException:
             self.close()
             raise
+
+    @property
+    def settings(self) -> Settings:
+        return self._family.shown.settings
 
     @property
     def closed(self) -> bool:
@@ -95,13 +88,19 @@ class WorldState:
     def latest_run(self) -> tuple[list[int], m.Run] | None:
         """The latest cell or script, with the ranks that were given it."""
         with self._locked():
-            return self._latest_run
+            return self._family.latest_run
 
     @property
     def will_pause(self) -> frozenset[int]:
         """The idle ranks that were paused, and so will stop in their next cell."""
         with self._locked():
             return self._will_pause
+
+    @property
+    def shown_spawn(self) -> int:
+        """Which set of its script's children it shows, from 1. With 0, it is the script itself."""
+        with self._locked():
+            return self._family.shown_spawn
 
     def version(self) -> object:
         """A value that changes with everything but the clocks and the line of a running rank."""
@@ -111,6 +110,7 @@ class WorldState:
 
     def start_cell(self, ranks: list[int], cell: m.Run) -> None:
         with self._locked():
+            ranks = self._ranks.everyone if cell.script else ranks
             self._refuse_unless_idle(ranks)
             if cell.source is None:
                 self.share_plain_cells()
@@ -119,11 +119,11 @@ class WorldState:
                 self._ranks.send(ranks, m.Notebook(sources={cell.file: cell.source}))
             self._clear_findings(keep={handle.cell for handle in self._ranks})
             cell = replace(cell, cell=next(self._cells))
-            self._latest_run = (ranks, cell)
+            self._family.latest_run = (ranks, cell)
             self._will_pause -= set(ranks)
             for rank in ranks:
                 self._ranks[rank].begin(cell.cell, cell.file)
-            self._ranks.send(ranks, cell)
+            self._ranks.send(ranks, cell.for_spawn(0) if cell.script else cell)
 
     def share_plain_cells(self) -> None:
         """Send the source behind functions from plain cells, for tracebacks and verdicts."""
@@ -199,13 +199,15 @@ class WorldState:
 
     def wait_until_settled(self, timeout: float) -> bool:
         with self._locked():
-            return self._changes.wait_for(lambda: self._bug or self._monitor.settled, timeout)
+            return self._changes.wait_for(lambda: self._bug or self._is_settled(), timeout)
 
     def wait_until_over(self, timeout: float) -> bool:
         """Wait for a finding or for the end of every cell. A pause does not count."""
 
         def is_over() -> bool:
             monitor = self._monitor
+            if self._family.is_in_between:
+                return False
             if monitor.has_findings and not monitor.has_new_findings:  # it caught a timeout
                 paused = any(each.activity() == ring.PAUSED for each in self._ranks)
                 stuck_again = monitor.settled and not paused
@@ -243,7 +245,9 @@ class WorldState:
     def report(self, trace: Trace) -> Report:
         with self._locked():
             provisional = self._monitor.provisional
-        return diagnose_queues(trace, provisional)
+            run = None if self.settings.join else self._family.script_run()
+        report = diagnose_queues(trace, provisional)
+        return report if run is None else with_script_run(report, trace, run)
 
     def take_unannounced(self, findings: list[Finding]) -> list[Finding]:
         """Those of `findings` that the user has not been shown, and now will be."""
@@ -282,17 +286,13 @@ class WorldState:
 
     def hang_up(self) -> None:
         """Have the ranks killed, without waiting. It takes no lock, so a finalizer may call it."""
-        self._ranks.hub.hang_up()
+        self._family.hang_up()
 
     def close(self) -> None:
-        self.hang_up()
-        fork_server.resume()
-        for thread in self._threads:
-            thread.join()
+        self._family.end()
         with self._lock:
             self._closed = True
-            for handle in self._ranks:
-                handle.history.close()
+            self._family.release()
 
     def require_open(self) -> None:
         if self._closed:
@@ -321,28 +321,21 @@ class WorldState:
         self._bug = self._bug or bug
         self._changes.announce()
 
-    def _catching_bugs(self, where: str, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception:
-            with self._lock:
-                self._note_bug(m.Bug(where, traceback.format_exc()))
+    def _start(self, settings: Settings) -> Processes:
+        self._output.make_room(settings.world_size)
+        parts = (self._lock, self._changes, self._output, self._sources)
+        return Processes(settings, *parts, self._note_bug)
 
-    def _carry_messages(self) -> None:
-        def carry() -> None:
-            while hub.is_open:
-                ready = hub.wait()
-                with self._lock:
-                    hub.deliver(ready)
+    @property
+    def _ranks(self) -> RankSet:
+        return self._family.shown.ranks
 
-        hub = self._ranks.hub
-        self._catching_bugs("while reading from the ranks", carry)
-        with self._lock:
-            self._ranks.shut_down()
+    @property
+    def _monitor(self) -> Monitor:
+        return self._family.shown.monitor
 
-    def _watch_ranks(self) -> None:
-        with self._lock:
-            self._catching_bugs("while watching the ranks", self._monitor.watch)
+    def _is_settled(self) -> bool:
+        return self._monitor.settled and not self._family.is_in_between
 
     def _clear_findings(self, keep: set[int | None]) -> None:
         """Start afresh, remembering only how ranks ended the cells in `keep`."""
@@ -353,6 +346,7 @@ class WorldState:
 
     def _fold_output(self, everything: bool) -> None:
         if everything:
+            self._family.parent.ranks.hub.drain_output()
             self._ranks.hub.drain_output()
         self._output.fold([handle.rank for handle in self._ranks if handle.busy], everything)
 

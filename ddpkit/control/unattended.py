@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ddpkit.control.console import Console
+from ddpkit.control.long_waits import LongWaits
 from ddpkit.control.settings import Settings
 from ddpkit.control.sources import PlainCells
 from ddpkit.control.state import WorldState
@@ -58,12 +59,14 @@ class Unattended:
 
     def finish(self, deadline: float = math.inf, echo: bool = False) -> bool:
         """Run until it is over, or give False at the deadline. `echo` shows the ranks' output."""
+        long_waits = LongWaits(self.state)
         while time.monotonic() < deadline:
             if self.state.wait_until_over(_SLICE) and not self._survives_timeout():
                 return True
             self._keep_going()
             if echo:
                 Console(self.state).show()  # a new one each time, as one would cap the output
+                long_waits.tell()
         return False
 
     def conclude(self) -> Report:
@@ -84,8 +87,6 @@ class Unattended:
             for fault in self.state.faults
             if not (fault.every and fault.rank in delayed)
         ]
-        if not report.findings and not any(rank.collectives for rank in trace.ranks):
-            notes.append("The script never called init_process_group: there was nothing to watch.")
         return replace(report, notes=[*report.notes, *notes])
 
     def interrupt(self) -> Report:

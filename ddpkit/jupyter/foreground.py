@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 
 from ddpkit.control.console import Console
+from ddpkit.control.long_waits import LongWaits
 from ddpkit.control.state import WorldState
 from ddpkit.diagnosis.queues.notes import who_waits
 from ddpkit.diagnosis.queues.waits import Waits
@@ -29,11 +30,14 @@ class Foreground:
 
     def settle(self, timeout: float | None = None) -> bool:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        long_waits = None if self._state.settings.join else LongWaits(self._state)
         try:
             while not self._state.wait_until_settled(min(_SLICE, deadline - time.monotonic())):
                 if time.monotonic() >= deadline:
                     return False
                 self._console.show()
+                if long_waits:
+                    long_waits.tell()
                 kernel.turn_loop()
             return True
         except KeyboardInterrupt:

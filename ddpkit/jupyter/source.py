@@ -19,8 +19,6 @@ from ddpkit.trace.faults import Fault, FaultKind
 class Steerable(Protocol):
     """The calls of a World that the dashboard's buttons make."""
 
-    world_size: int
-
     def step(self, ranks: Ranks = None, *, wait: bool = True) -> Trace: ...
     def step_line(self, ranks: Ranks = None, *, wait: bool = True) -> Trace: ...
     def pause(self, ranks: Ranks = None, *, wait: bool = True) -> Trace: ...
@@ -52,7 +50,6 @@ class DashboardSource:
     """Reads a world through its restarts. `state_of` gives None once the world is closed."""
 
     def __init__(self, world: W, state_of: Callable[[W], WorldState | None]) -> None:
-        self.world_size = world.world_size
         self._world = reference = weakref.ref(world)
 
         def current() -> WorldState | None:
@@ -97,10 +94,10 @@ class DashboardSource:
         return self._state.recent_output()
 
     def compare(self, expression: str, timeout: float) -> Comparison:
-        return compare(self._state, expression, list(range(self.world_size)), timeout)
+        return compare(self._state, expression, self._everyone, timeout)
 
     def variables(self, timeout: float) -> Comparison:
-        return compare_variables(self._state, list(range(self.world_size)), timeout)
+        return compare_variables(self._state, self._everyone, timeout)
 
     def settle(self, gives_up: Callable[[], bool]) -> bool:
         """Wait until the world has settled, and say whether it did."""
@@ -115,6 +112,10 @@ class DashboardSource:
         state = self._state
         run = state.latest_run
         return tell_outcome(state) if self.settle(gives_up) and state.latest_run is run else None
+
+    @property
+    def _everyone(self) -> list[int]:
+        return list(range(self._state.settings.world_size))
 
     @property
     def _state(self) -> WorldState:

@@ -115,6 +115,14 @@ def site_of(frame: FrameType, line: int | None = None) -> Site:
     return Site(label_of(code), line, code.co_name, is_library(code.co_filename))
 
 
+def last_line(function: object) -> Site | None:
+    code = getattr(function, "__code__", None)
+    if code is None or is_library(code.co_filename):
+        return None
+    line = max(line for _, _, line in code.co_lines() if line)
+    return Site(label(code.co_filename), line, code.co_name)
+
+
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(MAIN_THREAD)
 

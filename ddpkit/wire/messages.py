@@ -1,12 +1,14 @@
 """The messages. Times are `time.monotonic()`, which all processes of one machine share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ddpkit.trace import Collective, Failure, Site, Span
 from ddpkit.trace.faults import Fault, Place
 from ddpkit.trace.paths import Breakpoint
+
+MOST_RANKS = 64
 
 # To and from the fork server.
 
@@ -53,6 +55,19 @@ class Notebook:
     sources: dict[str, str] = field(default_factory=dict)  # by label
 
 
+@dataclass(frozen=True, kw_only=True)
+class Spawned:
+    """What a script's `start_processes` hands to its children, as multiprocessing would."""
+
+    calls: tuple[bytes, ...]  # for each child, a pickle of the function and its arguments
+    inherited: dict[str, bytes]  # the script's variables, if the children were to be forks
+    environ: dict[str, str | None]  # what the script has set, or removed
+    cwd: str
+    sys_path: list[str]
+    authkey: bytes
+    temporary_folder: str
+
+
 @dataclass(frozen=True)
 class Script:
     """A program for torchrun. It joins the default group itself, and its end is final."""
@@ -62,6 +77,10 @@ class Script:
     module: str | None = None  # its name, if it is run as with -m
     package_folder: str | None = None
     cpu_swap: bool = True
+    pass_local_rank: bool = False
+    gpu_count: int = 0  # that the swap shows, if that is more than there are ranks
+    may_relaunch: bool = False  # on the ranks that it asks for, since the user named no number
+    spawned: Spawned | None = None  # these ranks are the children of its start_processes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +93,10 @@ class Run:
     script: Script | None = None
     count_lines: bool = False
     stop_before: Mapping[int, Breakpoint] = field(default_factory=dict)  # by rank
+    stop_in_spawn: int = 0  # those are for the script's nth set of children, or with 0 for itself
+
+    def for_spawn(self, number: int) -> "Run":
+        return self if number == self.stop_in_spawn else replace(self, stop_before={})
 
 
 @dataclass(frozen=True)
@@ -100,6 +123,11 @@ class Plant:
 @dataclass(frozen=True)
 class Remove:
     fault: Fault
+
+
+@dataclass(frozen=True)
+class ChildrenEnded:
+    """The ranks that this one's script started have ended well."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +184,7 @@ class Ask:
     question: Question
 
 
-Command = Notebook | Run | Advance | Wake | Plant | Remove | Ask
+Command = Notebook | Run | Advance | Wake | Plant | Remove | ChildrenEnded | Ask
 # The commands that can set a rank moving. Both sides count them.
 MOVES = (Advance, Wake, Remove)
 
@@ -191,6 +219,8 @@ class Ended:
     stack: tuple[Site, ...] = ()  # where it raised
     failed_call: int | None = None  # the call whose wait raised
     path: bytes = b""  # since its latest call
+    backward_passes: int = 0  # in a script
+    wrappers: frozenset[str] = frozenset()  # whose code has made a call, such as DDP
 
 
 @dataclass(frozen=True)
@@ -207,6 +237,30 @@ class Membership:
 
     left: bool
     site: Site | None = None
+
+
+@dataclass(frozen=True)
+class StartRanks:
+    """A script wants ranks of its own, which are to run `script`."""
+
+    count: int
+    script: Script
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A sentence about a script, for its report."""
+
+    text: str
+    site: Site | None = None
+    changes_path: bool = False  # the CPU swap made the program take another path
+
+
+@dataclass(frozen=True)
+class WaitsForThread:
+    """The main thread stands here, and waits for a thread that waits in a call."""
+
+    stack: tuple[Site, ...]
 
 
 Line = tuple[str, int]

@@ -27,15 +27,6 @@ class Controls:
         self._worker = ThreadPoolExecutor(1, "ddpkit-dashboard-moves")
         self._clicks = 0
         self._echo = note("Each click shows its Python call here.")
-        self._injector = tag(
-            "span",
-            _select("kind", "Fault", get_args(FaultKind)),
-            _SECONDS,
-            "on rank",
-            _select("rank", "Rank", tuple(range(source.world_size))),
-            parts.button("Inject", {"inject": True}, "Before that rank's next collective"),
-            look="inject",
-        )
 
     def html(self, state: DashboardState) -> Markup:
         toolbar = (_button(move, {"move": label}, state) for label, move in moves.TOOLBAR.items())
@@ -46,7 +37,7 @@ class Controls:
         return tag(
             "div",
             tag("div", *toolbar, look="row"),
-            tag("div", self._injector, *planted, look="row"),
+            tag("div", _injector(len(state.trace.ranks)), *planted, look="row"),
             tag("div", self._echo, look="echo"),
             look="live",
         )
@@ -95,6 +86,18 @@ def _button(move: Move, message: Message, state: DashboardState, look: str = "")
     obstacle = move.obstacle(state) if move.obstacle else ""
     look += " futile" * bool(obstacle)
     return parts.button(move.label, message, obstacle or move.call, look)
+
+
+def _injector(world_size: int) -> Markup:
+    return tag(
+        "span",
+        _select("kind", "Fault", get_args(FaultKind)),
+        _SECONDS,
+        "on rank",
+        _select("rank", "Rank", tuple(range(world_size))),
+        parts.button("Inject", {"inject": True}, "Before that rank's next collective"),
+        look="inject",
+    )
 
 
 def _select(name: str, label: str, values: tuple[object, ...]) -> Markup:

@@ -27,7 +27,14 @@ _HIDDEN_PARTS = {
     os.path.join("distributed", "fsdp", ""): "FSDP",
     os.path.join("distributed", "tensor", ""): "DTensor",
 }
+_THREAD_STARTERS = ("threading", "concurrent")
 _SHALLOW = 6  # frames of a framework; within these, its outermost says enough
+_WRAPPERS = {
+    "torch/nn/parallel/distributed.py": "DDP",
+    "torch/distributed/fsdp/": "FSDP",
+    "torch/distributed/tensor/parallel/": "tensor parallelism",
+    "deepspeed/runtime/": "DeepSpeed",
+}
 _MOST_CACHED = 10_000
 
 
@@ -58,6 +65,7 @@ class Origin:
 
 class Origins:
     def __init__(self) -> None:
+        self.wrappers: set[str] = set()  # whose code has made a call
         self._cache: dict[tuple[int, ...], Origin] = {}
 
     def clear(self) -> None:
@@ -72,6 +80,8 @@ class Origins:
             if len(self._cache) >= _MOST_CACHED:
                 self.clear()
             origin = self._cache[key] = _read(stack)
+            files = "\n".join(frame.f_code.co_filename for frame in stack)
+            self.wrappers.update(name for part, name in _WRAPPERS.items() if part in files)
         return origin
 
 
@@ -155,6 +165,7 @@ def _framework_frames(below: list[FrameType]) -> tuple[Site, ...]:
 def _via(below: list[FrameType], issuer: Issuer) -> str | None:
     """The library function that the user called, unless it is the collective itself."""
     named = [frame for frame in reversed(below) if frame.f_code.co_name not in _DECORATORS]
+    named = [frame for frame in named if _package(frame) not in _THREAD_STARTERS]
     if not named:
         return None
     outermost, name = named[0], _name(named[0])

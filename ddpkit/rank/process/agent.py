@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import NoReturn
 
@@ -23,15 +24,18 @@ from ddpkit.rank.failures import describe_error
 from ddpkit.rank.guard.lookahead import Lookahead
 from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.paths import probes
+from ddpkit.rank.process import local_rank
 from ddpkit.rank.process.cells import Cells
 from ddpkit.rank.process.rendezvous import Rendezvous
+from ddpkit.rank.process.script import count_backward_passes
+from ddpkit.rank.process.spawning import Spawner
 from ddpkit.rank.status import Cancelled, Status
 from ddpkit.rank.stepping import sleep
 from ddpkit.rank.stepping.line_counts import counting_lines
 from ddpkit.rank.stepping.stepper import Stepper
 from ddpkit.rank.tap.kernel import EVAL_THREAD, Tap
 from ddpkit.rank.tap.launcher import CallLauncher
-from ddpkit.trace import Span
+from ddpkit.trace import Span, user_site
 from ddpkit.wire import framing
 from ddpkit.wire import messages as m
 
@@ -60,6 +64,7 @@ class Agent:
         self._stepper = Stepper(status, self._launcher.ledger, self._lookahead)
         self._tap = Tap(rank, world.world_size, self._launcher, self._stepper, world.find_causes)
         self._runs: queue.SimpleQueue[m.Run] = queue.SimpleQueue()
+        self._spawner: Spawner | None = None
         self._busy = False
         self._cancelled_at = 0.0
         self._put_off = 0
@@ -86,6 +91,9 @@ class Agent:
             with counting_lines(self._status) if cell.count_lines else contextlib.nullcontext():
                 ended = self._run(cell)
             ended = replace(ended, path=probes.peek_path(None))
+            if cell.script and ended.exited:
+                passes, wrappers = count_backward_passes(), frozenset(self._tap.wrappers)
+                ended = replace(ended, backward_passes=passes, wrappers=wrappers)
             for stream in sys.stdout, sys.stderr:
                 with contextlib.suppress(Exception):
                     stream.flush()
@@ -123,9 +131,25 @@ class Agent:
         return m.Ended(cell=cell.cell, shown=shown, site=site, exited=exited)
 
     def _prepare_for(self, script: m.Script) -> None:
-        Rendezvous(self._status, self._tap)
+        status = self._status
+        Rendezvous(status, self._tap)
+        sys.argv = list(script.argv)
+        if script.pass_local_rank:
+            local_rank.pass_local_rank(status.rank)
+        elif status.rank and not script.spawned:  # a default of 0 is right on rank 0
+            local_rank.miss_local_rank(self._remark)
+        self._spawner = spawner = Spawner(status, script)
         if script.cpu_swap and self._on_cpu:
-            swap_cuda_for_cpu(Host(int(os.environ["LOCAL_WORLD_SIZE"]), print, None))
+            gpu_count = max(script.gpu_count, int(os.environ["LOCAL_WORLD_SIZE"]))
+            warn = partial(self._remark, changes_path=True)
+            relaunch = spawner.relaunch if script.may_relaunch else None
+            swap_cuda_for_cpu(Host(gpu_count, warn, relaunch))
+        spawner.note_environment()
+
+    def _remark(self, text: str, changes_path: bool = False) -> None:
+        if self._status.in_rank_process:
+            site = user_site(frames.stack(sys._getframe()))
+            self._status.tell(m.Remark(text, site, changes_path))
 
     def _handle(self, command: m.Command) -> None:
         match command:
@@ -151,6 +175,8 @@ class Agent:
                 self._stepper.plant(fault)
             case m.Remove(fault):
                 self._stepper.remove(fault)
+            case m.ChildrenEnded() if self._spawner:
+                self._spawner.note_children_ended()
             case m.Ask(ask_id, m.Locate()):
                 frame = self._cell_frame()
                 self._status.tell(m.Answer(ask_id, (frames.stack(frame), probes.peek_path(frame))))

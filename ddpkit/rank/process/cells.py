@@ -76,7 +76,9 @@ class Cells:
     def run(self, cell: Run) -> tuple[str | None, Site | None]:
         """Run a cell, and give the text of its last expression and the line where it ends."""
         if cell.script is not None:
-            return None, run_script(cell.script, self.namespace, self._loader)
+            return None, run_script(
+                cell.script, self._identity["rank"], self.namespace, self._loader
+            )
         shell = self.start_shell()
         with shell.running(cell.cell, cell.source or ""):
             if cell.source is None:
@@ -134,7 +136,7 @@ class Cells:
         assert pickled is not None
         function = self._load(pickled)
         value = frames.enter_user_code(partial(function, **self._arguments(function)))
-        return value, _last_line(function)
+        return value, frames.last_line(function)
 
     def _execute(self, source: str, file: str) -> tuple[object, Site | None]:
         tree = ast.parse(magics.as_python(source), file)
@@ -159,11 +161,3 @@ class Cells:
         except ValueError:
             return {}
         return {name: value for name, value in self._identity.items() if name in parameters}
-
-
-def _last_line(function: Any) -> Site | None:
-    code = getattr(function, "__code__", None)
-    if code is None or frames.is_library(code.co_filename):
-        return None
-    line = max(line for _, _, line in code.co_lines() if line)
-    return Site(frames.label(code.co_filename), line, code.co_name)

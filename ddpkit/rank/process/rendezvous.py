@@ -9,13 +9,11 @@ import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import torch.distributed as dist
-import torch.multiprocessing
 
-from ddpkit.errors import UsageError
 from ddpkit.rank import frames, internals
 from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.status import Status
@@ -42,7 +40,6 @@ class Rendezvous:
         internals.wrap_everywhere(dist.init_process_group, self._join)
         internals.wrap_everywhere(dist.destroy_process_group, self._leave)
         internals.wrap_new_group(self._new_group)
-        internals.wrap(torch.multiprocessing, "spawn", _refuse_to_spawn)
 
     def _join(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if dist.is_initialized() or not self._status.in_rank_process:
@@ -93,10 +90,3 @@ class Rendezvous:
 def _default_timeout(backend: str | None) -> timedelta:
     """By the back end that the script asked for, whichever it gets."""
     return NCCL_TIMEOUT if str(backend).lower() == "nccl" else dist.default_pg_timeout
-
-
-def _refuse_to_spawn(*_: object, **__: object) -> NoReturn:
-    raise UsageError(
-        "this script starts ranks of its own with torch.multiprocessing.spawn, where ddpkit cannot "
-        "see them. As under torchrun, call the function directly, with int(os.environ['RANK'])."
-    )

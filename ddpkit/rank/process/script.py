@@ -15,21 +15,25 @@ import weakref
 from functools import partial
 from typing import Any
 
-from ddpkit.rank import frames
+import torch
+
+from ddpkit.rank import frames, internals
 from ddpkit.rank.paths.loading import Loader
-from ddpkit.rank.process import variables
+from ddpkit.rank.process import spawning, variables
 from ddpkit.trace import Site
 from ddpkit.wire.messages import Script
 
 
-def run_script(script: Script, namespace: dict[str, Any], compiler: Loader) -> Site:
+def run_script(script: Script, rank: int, namespace: dict[str, Any], compiler: Loader) -> Site:
     """Run it in `namespace`, which is that of `__main__`. Gives its last line."""
     _keep_only_standard_exit_handlers()
     if frames.is_library(script.file):
         frames.count_as_user_code(script.package_folder or script.file)
     folder = os.getcwd() if script.module else os.path.dirname(os.path.realpath(script.file))
     sys.path[:] = [folder, *filter(None, sys.path)]
-    sys.argv = list(script.argv)
+    sys.modules["__mp_main__"] = sys.modules["__main__"]  # its name in a spawned process
+    if script.spawned:
+        spawning.become_child(script.spawned)
 
     loader = importlib.machinery.SourceFileLoader("__main__", script.file)
     code = compiler.compile_file(script.file, loader.get_data(script.file))
@@ -38,12 +42,16 @@ def run_script(script: Script, namespace: dict[str, Any], compiler: Loader) -> S
     )
     for_cells = dict(namespace)  # rank, torch and so on, which a script must define for itself
     namespace.clear()
-    namespace.update(__name__="__main__", __file__=script.file, __loader__=loader, __cached__=None)
+    name = "__mp_main__" if script.spawned else "__main__"
+    namespace.update(__name__=name, __file__=script.file, __loader__=loader, __cached__=None)
     namespace.update(__spec__=spec, __package__=spec and spec.parent, __doc__=None)
     namespace["__builtins__"] = sys.modules["builtins"]
     variables.apply_at_torch_import()
     try:
         frames.enter_user_code(partial(exec, code, namespace))
+        if script.spawned:
+            call = spawning.call_of_child(script.spawned, rank, namespace)
+            frames.enter_user_code(call)
     except SystemExit as exit_:
         if not exit_.code:
             _finish()
@@ -53,7 +61,19 @@ def run_script(script: Script, namespace: dict[str, Any], compiler: Loader) -> S
     finally:
         _flush_files()
         namespace.update(for_cells | namespace)
+    if script.spawned and (end := frames.last_line(call.func)):
+        return end
     return Site(script.file, max(line or 1 for *_, line in code.co_lines()), "<module>")
+
+
+def count_backward_passes() -> int:
+    """Autograd numbers them, so one more pass reads the count at no cost to the script."""
+    numbers: list[int] = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        leaf.register_hook(lambda _: numbers.append(internals.graph_task_id()))
+        leaf.backward()
+    return numbers[0]
 
 
 def _keep_only_standard_exit_handlers() -> None:

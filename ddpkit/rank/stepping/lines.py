@@ -13,10 +13,16 @@ from ddpkit.rank.status import Status
 class LineTracer:
     """Calls `at_line` before each line. Only the cell's own thread can start or stop it."""
 
-    def __init__(self, status: Status, at_line: Callable[[FrameType], None]) -> None:
+    def __init__(
+        self,
+        status: Status,
+        at_line: Callable[[FrameType], None],
+        is_named: Callable[[str], bool] = lambda file: False,
+    ) -> None:
         self.active = False
         self._status = status
         self._at_line = at_line
+        self._is_named = is_named  # a library's file is watched only if a place names it
 
     def start(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -31,7 +37,7 @@ class LineTracer:
             sys.settrace(None)
 
     def _trace(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if frames.is_library(frame.f_code.co_filename):
+        if frames.is_library(file := frame.f_code.co_filename) and not self._is_named(file):
             return None
         if event == "line":
             try:

@@ -43,7 +43,7 @@ class Stepper:
         self._status = status
         self._ledger = ledger
         self._lookahead = lookahead
-        self._lines = LineTracer(status, self._at_line)
+        self._lines = LineTracer(status, self._at_line, self._is_named)
         self._main_file = ""
         self._breakpoint: Breakpoint | None = None
         self._advance = Advance("resume")
@@ -175,11 +175,20 @@ class Stepper:
         if self._breakpoint and _has_reached(self._breakpoint, frame, site):
             self._breakpoint, self._advance = None, Advance("step")
             self.hold()
-        elif advance.how == "step line" or (advance.place and self._is_at(advance.place, site)):
+        elif advance.how == "step line":
+            if not site.library:
+                self.hold()
+        elif advance.place and self._is_at(advance.place, site):
             self.hold()
         for fault in self._faults:
             if fault.kind != "skip" and self._is_at(fault.place, site):
                 self._fire(fault, None)
+
+    def _is_named(self, file: str) -> bool:
+        for place in self._advance.place, *(fault.place for fault in self._faults):
+            if place and place.file and file.endswith(place.file) and not frames.is_own(file):
+                return True
+        return False
 
     def _is_at(self, place: Place, site: Site) -> bool:
         return place.is_line(site.file, site.line, self._main_file)
@@ -257,7 +266,8 @@ class Stepper:
 def _has_reached(goal: Breakpoint, frame: FrameType, site: Site) -> bool:
     level = goal.location[-1]
     at_line = site.line == level.line if goal.exact else site.line >= level.line
-    if not at_line or site.file != level.file or probes.calls_so_far() < goal.calls_before:
+    is_inside = (site.file, site.function) == (level.file, level.function)
+    if not at_line or not is_inside or probes.calls_so_far() < goal.calls_before:
         return False
     *actual_callers, actual = as_location(locate(frame))
     # At the head of a loop, that loop itself may or may not count as running.

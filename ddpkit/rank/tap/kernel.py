@@ -60,6 +60,7 @@ class Tap:
         self._devices = DeviceWatcher(launcher)
         self._batches = Batches(self._devices.pass_on)
         self.models = self._reader.models
+        self.wrappers = self._reader.origins.wrappers
         self._reader.intercept(self._kernel)
         internals.wrap_new_group(self._new_group)
         internals.wrap_join_handle(hand_over_real_work)

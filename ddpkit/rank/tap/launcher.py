@@ -117,7 +117,8 @@ class CallLauncher:
     ) -> None:
         """Call `wait`, and show the world that the rank is waiting meanwhile."""
         if not acts_for_main():
-            wait(*args)
+            with contextlib.nullcontext() if deadline else self._other_threads.waiting(awaited):
+                wait(*args)
             return
         self._other_threads.publish_wait(awaited, deadline)
         try:

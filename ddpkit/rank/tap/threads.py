@@ -12,13 +12,16 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType, ModuleType
 
 import torch
 
-from ddpkit.journal.ring import WAITING
+from ddpkit.journal.ring import RUNNING, WAITING
 from ddpkit.rank import bugs, frames
 from ddpkit.rank.status import Status
+from ddpkit.rank.tap.joining import main_waits_for
+from ddpkit.wire.messages import WaitsForThread
 
 # Modules whose threads run beside most jobs, and never make a collective.
 _BYSTANDERS = (
@@ -49,6 +52,8 @@ class OtherThreads:
         self._seen: tuple[list[threading.Thread], bool] = ([], False)
         self._doubted: float | None = None  # when the wait that is to be looked into began
         self._watching = False
+        self._waiting: dict[threading.Thread, int] = {}  # other threads, with their calls' ids
+        self._shown_for: threading.Thread | None = None  # whose wait shows as the rank's
 
     def note_caller(self) -> None:
         """This thread has made a collective, so it may make another."""
@@ -59,7 +64,26 @@ class OtherThreads:
         with self._status.lock:
             self._status.publish(WAITING, awaited=awaited, may_wake=deadline or in_doubt)
             self._doubted = self._status.since if in_doubt else None
-        if in_doubt and not self._watching:
+        if in_doubt:
+            self._start_watching()
+
+    @contextmanager
+    def waiting(self, awaited: int) -> Iterator[None]:
+        """Another thread's wait. It becomes the rank's if the main thread waits for that thread."""
+        thread = threading.current_thread()
+        self._waiting[thread] = awaited
+        self._start_watching()
+        try:
+            yield
+        finally:
+            with self._status.lock:
+                del self._waiting[thread]
+                if self._shown_for is thread:
+                    self._shown_for = None
+                    self._status.publish(RUNNING)
+
+    def _start_watching(self) -> None:
+        if not self._watching:
             self._watching = True
             bugs.start_thread(self._status, "threads", self._watch)
 
@@ -78,14 +102,27 @@ class OtherThreads:
             if began == status.since and not self._can_any_call():
                 status.rule_out_waking(since=began)
                 self._doubted = None if self._doubted == began else self._doubted
+            for thread in list(self._waiting):
+                self._show_if_awaited(thread)
 
-    def _can_any_call(self) -> bool:
+    def _show_if_awaited(self, thread: threading.Thread) -> None:
+        status = self._status
+        if self._shown_for or not main_waits_for(thread) or self._can_any_call(besides=thread):
+            return
+        with status.lock:
+            if thread in self._waiting and status.activity == RUNNING:
+                self._shown_for = thread
+                status.tell(WaitsForThread(frames.stack(frames.main_frame())))
+                status.publish(WAITING, awaited=self._waiting[thread])
+
+    def _can_any_call(self, besides: threading.Thread | None = None) -> bool:
         threads, stacks = threading.enumerate(), sys._current_frames()
         with self._status.lock:
             self._callers.intersection_update(threads)
         can_call = any(
             thread in self._callers or can_make_a_call(thread, stacks.get(thread.ident or 0))
             for thread in threads[1:]
+            if thread is not besides
         )
         return can_call or not set(threading.enumerate()) <= set(threads)  # one may hand on its job
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-import ddpkit
 from tests import torchrun
 from tests.helpers import only_finding, sites, states
 from tests.integration.corpus.verdicts import assert_clean
@@ -134,29 +133,6 @@ def test_the_address_of_a_cluster_is_not_used(script, launch):
         dist.barrier()
     """)
     assert_clean(launch(name))
-
-
-def test_a_script_that_spawns_its_own_ranks_is_refused(script, launch):
-    finding = only_finding(launch(script("torch.multiprocessing.spawn(print)")))
-    assert "starts ranks of its own" in finding.headline
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [
-        ("absent.py", {}, "absent.py: No such file"),
-        (".", {}, "Is a directory"),
-        ("broken.py", {}, "SyntaxError in broken.py, line 2"),
-        ("broken.py", {"args": "--lr 1"}, "args is a list"),
-        ("absent.train", {"module": True}, "no module named 'absent.train'"),
-        ("broken.py", {"module": True}, "without -m"),
-        (print, {}, "named by its path"),
-    ],
-)
-def test_bad_input_is_refused_before_any_rank_starts(script, name, options, message):
-    script("def (", "broken.py")
-    with pytest.raises(ddpkit.UsageError, match=message):
-        ddpkit.launch(name, **options)
 
 
 def test_a_child_process_gets_to_finish_as_at_any_exit(script, launch):

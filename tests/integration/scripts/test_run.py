@@ -37,7 +37,7 @@ def test_a_healthy_script_exits_0_and_keeps_its_own_flags(script, run):
     status, out, _ = run(*flags, script(LOOP), "--timeout", "x", "-m")
 
     assert status == 0
-    assert out == "[0,1] done --timeout x -m\nNo finding.\n"
+    assert out.startswith("[0,1] done --timeout x -m\nNo finding.\n  What ran: 2 ranks on gloo")
 
 
 def test_a_hang_exits_1_with_its_line(script, run):
@@ -101,14 +101,14 @@ def test_a_breakpoint_does_not_hold_the_run(script, run):
     [
         (["absent.py"], "No such file"),
         (["--nnodes", "2", "train.py"], "all ranks run on this machine"),
-        (["--rdzv_endpoint=host:1", "train.py"], "--rdzv_endpoint does not apply"),
+        (["--node_rank=1", "train.py"], "its node rank is 0"),
         (["--max-restarts", "3", "train.py"], "restarts nothing"),
-        (["--nproc-per-node", "gpu", "train.py"], "give the number of ranks"),
+        (["--nproc-per-node", "many", "train.py"], "give the number of ranks"),
         (["--timeout", "0", "train.py"], "positive number"),
         (["--delay", "1:900", "train.py"], "RANK:FILE:LINE:SECONDS"),
         (["--delay", "7:train.py:4:900", "train.py"], "no rank 7"),
         (["--delay", "1:train.py:6:900", "train.py"], "no code at line 6"),
-        (["--json", "train.py", "train.py"], "would overwrite"),
+        (["--json", "train.py", "train.py"], "is not a file of ddpkit's"),
     ],
 )
 def test_a_wrong_call_exits_2(script, run, arguments, message):
