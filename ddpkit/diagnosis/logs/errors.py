@@ -1,9 +1,11 @@
 """What each way of failing is called, what usually lies behind it, and what to do about it."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ddpkit.diagnosis import advice, lessons
+from ddpkit.diagnosis.logs.phrases import known
 from ddpkit.trace.incidents import Death, DeviceError, Interruption, InterruptionKind
 from ddpkit.trace.words import SIGNALS, name_many
 
@@ -112,7 +114,8 @@ def fate(death: Death) -> str:
     return f"was killed by {SIGNALS.get(-death.code, f'signal {-death.code}')}"
 
 
-def died(death: Death) -> FirstError:
+def died(death: Death, alike: Collection[int] = ()) -> FirstError:
+    """`alike` are the ranks that ended in the same way."""
     if death.code < 0:
         cause, fix = _SIGNAL_ADVICE.get(SIGNALS.get(-death.code, ""), _FROM_OUTSIDE)
     else:
@@ -121,8 +124,10 @@ def died(death: Death) -> FirstError:
             "read that process's own output, above the launcher's summary. With torchrun, @record "
             "on the main function puts the traceback into the summary."
         )
-    ranks = [] if death.rank is None else [death.rank]
-    return FirstError(f"{name_process(death)} {fate(death)}", fix, ranks, [cause])
+    others = set(alike) - {death.rank}
+    too = f", and likewise {name_many(others)}" if others else ""
+    ranks = known([death.rank, *others])
+    return FirstError(f"{name_process(death)} {fate(death)}{too}", fix, ranks, [cause])
 
 
 _SACCT = "`sacct -j JOB -o State,Elapsed,MaxRSS,NodeList`"

@@ -55,7 +55,7 @@ def _finding(search: ErrorSearch, error: FirstError, is_cause: bool) -> Finding:
     run, waiting = search.run, sorted(search.victims.difference(error.ranks))
     seen = [_aftermath(search, waiting)]
     endings = (each.headline for each in search.incidents.endings())
-    if others := [each for each in dict.fromkeys(endings) if each != error.headline]:
+    if others := [each for each in dict.fromkeys(endings) if not error.headline.startswith(each)]:
         seen.append(f"The log also says that {', and that '.join(others[:2])}.")
     return Finding(
         kind="rank-failed",

@@ -1,6 +1,7 @@
 """The search for a run's first real error, from which its timeouts and lost connections follow."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from ddpkit.diagnosis.logs import errors
 from ddpkit.diagnosis.logs.errors import FirstError
@@ -35,9 +36,9 @@ class ErrorSearch:
     def candidates(self) -> Iterator[FirstError]:
         """In the log's order, and then the deaths, which launchers report late."""
         devices = [error for error in self.run.all(DeviceError) if self._is_cause(error)]
-        excused = {None, *self.victims, *(error.rank for error in devices)}
+        excused = {*self.victims, *(error.rank for error in devices)}
         exceptions = self.incidents.exceptions if self.troubles else []
-        raised = [e for e in exceptions if e.rank not in excused and not e.after_timeout]
+        raised = [e for e in exceptions if e.rank not in excused and self._raised_first(e)]
         for fact in self.run.facts:
             if devices and fact is devices[0]:
                 yield self._device_failed(devices)
@@ -46,7 +47,9 @@ class ErrorSearch:
                 yield errors.raised(known(alike), raised[0].error or "")
             elif isinstance(fact, Interruption) and self._ended_the_job(fact):
                 yield errors.interrupted(self.incidents.with_host(fact))
-        yield from map(errors.died, filter(self._died_first, self.incidents.deaths))
+        if deaths := list(filter(self._died_first, self.incidents.deaths)):
+            alike = known(death.rank for death in deaths if death.code == deaths[0].code)
+            yield errors.died(deaths[0], alike)
         for each in self.run.all(Interruption):
             if each.kind == "out of memory" and not each.after_timeout:
                 yield errors.interrupted(self.incidents.with_host(each))
@@ -55,6 +58,14 @@ class ErrorSearch:
         """A rank can catch a lack of memory and go on, but no other error of its GPU."""
         went_on = error.out_of_memory and error.rank in self.victims
         return self.incidents.came_first(error) and not went_on
+
+    def _raised_first(self, exception: Traceback) -> bool:
+        """One without a rank may be any rank's and long past, unless a process then exited."""
+        if exception.rank is not None or exception.after_timeout:
+            return not exception.after_timeout
+        exited = any(death.code > 0 for death in self.incidents.deaths[:1])
+        in_torch_distributed = "/torch/distributed/" in exception.stack[0].file
+        return exited and not in_torch_distributed and not self.run.all(Wait)
 
     def _device_failed(self, devices: list[DeviceError]) -> FirstError:
         first, start = devices[0], devices[0].text[:_SAME_ERROR]
@@ -92,13 +103,18 @@ class ErrorSearch:
 
     def _may_follow_a_timeout(self, death: Death) -> bool:
         """Whether a rank on its node had timed out, as far as torchrun shows."""
-        if not (timed_out := {wait.rank for wait in self.run.all(Wait)}):
+        if not self.run.all(Wait):
             return False
         if death.rank is None:
             return death not in self.run.all(Death)
+        return death.rank in self._beside_timeouts
+
+    @cached_property
+    def _beside_timeouts(self) -> set[int | None]:
+        timed_out = {wait.rank for wait in self.run.all(Wait)}
         failed = (e for e in self.run.all(Exit) if e.rank is not None and not e.terminated)
         nodes = ({e.rank for e in exits} for exits in grouped(failed, lambda e: e.first_rank))
-        return any(death.rank in ranks and not timed_out.isdisjoint(ranks) for ranks in nodes)
+        return {rank for ranks in nodes if not timed_out.isdisjoint(ranks) for rank in ranks}
 
 
 def _type_of(traceback: Traceback) -> str:

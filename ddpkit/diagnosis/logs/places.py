@@ -11,8 +11,8 @@ from ddpkit.trace.stacks import op_of
 def heads(waits: list[Wait]) -> list[Wait]:
     """Each rank's earliest wait in each group. Later ones were only queued behind it."""
     # One timeout can be told twice, once without its seq.
-    numbered = {(wait.rank, wait.backend) for wait in waits if wait.seq is not None}
-    waits = [w for w in waits if w.seq is not None or (w.rank, w.backend) not in numbered]
+    numbered = {wait.rank for wait in waits if wait.seq is not None}
+    waits = [w for w in waits if w.seq is not None or w.backend == "gloo" or w.rank not in numbered]
     if len({wait.rank for wait in waits}) == len(waits):
         return waits
     queues = grouped(waits, lambda w: id(w) if w.rank is None else (w.rank, w.group))

@@ -4,7 +4,7 @@ Their hosts went on queueing, so they are absent from little. But their devices 
 """
 
 from ddpkit.diagnosis import advice
-from ddpkit.diagnosis.queues.pairing import position
+from ddpkit.diagnosis.queues.pairing import Position, position
 from ddpkit.diagnosis.queues.sides import describe, marks, place, ranks_of, split
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding
@@ -19,6 +19,7 @@ class _Progress:
 
     def __init__(self, waits: Waits) -> None:
         self._waits = waits
+        self._past: dict[Position, list[int]] = {}
         self._finished = [
             {**rank.last_seq, **{c.group: c.seq - 1 for c in reversed(rank.queue) if c.seq}}
             for rank in waits.ranks
@@ -27,8 +28,13 @@ class _Progress:
     def peers_past(self, call: Collective) -> list[int]:
         if call.seq is None or ops.named(call.op).buffered:
             return []  # those can end on one rank before another has begun
-        members = self._waits.groups[call.group]
-        return [rank for rank in members if self._finished[rank].get(call.group, 0) >= call.seq]
+        if (where := position(call)) not in self._past:
+            finished = self._finished_in(call.group)
+            self._past[where] = [rank for rank, seq in finished.items() if seq >= call.seq]
+        return self._past[where]
+
+    def _finished_in(self, group: str) -> dict[int, int]:
+        return {rank: self._finished[rank].get(group, 0) for rank in self._waits.groups[group]}
 
     def is_outdated(self, rank: int) -> bool:
         """Whether it went on after its dump: a peer has finished a call that the dump lacks."""
@@ -47,7 +53,7 @@ def find_behind(waits: Waits) -> list[Finding]:
     progress = _Progress(waits)
     heads = [waits.call_of(rank) for rank in waits.awaited]
     # A rank that has nothing in flight, and that others need, is a plainer cause.
-    if not all(waits.need(call).absent <= waits.awaited.keys() for call in heads):
+    if not all(need.absent <= waits.awaited.keys() for need in set(map(waits.need, heads))):
         return []
     overtaken = [call for call in heads if progress.peers_past(call)]
     if not overtaken or len(overtaken) == len(heads):

@@ -48,6 +48,7 @@ class _RunBuilder:
         self.waits = segment.all_waits
         self.facts = segment.facts
         self.segments = 1
+        self.relaunched = segment.relaunched
         # Containers give every node the same pids.
         self.exits = {(node, pid): each for pid, each in segment.exits.items()}
         self.nodes = {each.first_rank for each in segment.exits.values()} - {None}
@@ -68,6 +69,8 @@ class _RunBuilder:
     def admits(self, other: _RunBuilder) -> bool:
         if self.attempt and other.attempt and self.attempt != other.attempt:
             return False
+        if other.relaunched and not self.waits and not self.ended:
+            return False  # nothing shows that what ended before was another node of this run
         repeats = not self.lines.isdisjoint(other.lines)
         times_out_again = bool(other.lines) and not self.waiters.isdisjoint(other.waiters)
         if self.at and other.at:

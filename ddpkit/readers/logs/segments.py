@@ -40,6 +40,7 @@ class LogSegment:
     facts: dict[Fact, None] = field(default_factory=dict)  # an ordered set
     exits: dict[int, Exit] = field(default_factory=dict)  # by pid
     code: dict[Site, str] = field(default_factory=dict)
+    relaunched: bool = False  # torchrun started again here, after a job had been ended
 
     @property
     def all_waits(self) -> list[WaitFields]:
@@ -70,6 +71,7 @@ class _Reader:
         self._last_listed: int | None = None  # the rank of the latest entry of a summary
         self._quoted: int | None = None  # the rank whose traceback that summary is quoting
         self._torchrun_failed = False
+        self._job_ended = False
         self._errored: set[int | None] = set()
         self._latest: float | None = None
         self._kept = 0
@@ -83,6 +85,8 @@ class _Reader:
                     self._add_timeout(message.fields, hit)
             case Launch():
                 self.cut()
+                self._segment.relaunched |= self._job_ended
+                self._job_ended = False
             case Frame(rank, site, code):
                 self._frames[rank].appendleft(site)
                 if code:
@@ -104,6 +108,7 @@ class _Reader:
                 self._errored.add(message.rank)
                 self._add_raised(message)
             case Interruption() | Death():  # Slurm and other launchers speak after torchrun
+                self._job_ended = True
                 self._add_fact(message, may_cut=False)
             case _:
                 self._add_fact(message)
@@ -160,6 +165,7 @@ class _Reader:
             self._entry, self._root_cause_next = SummaryEntry(), False
         self._segment.exits[message.pid] = merged_exit(known, message)
         self._torchrun_failed |= message.code is not None
+        self._job_ended = True
 
     def _add_timeout(self, line: WaitFields, hit: Hit) -> None:
         speaker = _speaker(line.get("rank"), line.get("printed_rank"))

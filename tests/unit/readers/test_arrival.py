@@ -13,7 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ddpkit
+from ddpkit.api.explain import read
 from ddpkit.readers import Pasted
+from ddpkit.trace import file
 from tests.samples.logs import (
     REPORTS,
     call_stack,
@@ -28,6 +30,7 @@ from tests.samples.logs import (
 from tests.unit.readers.test_clues import CLUES
 from tests.unit.readers.test_incidents import INCIDENTS
 from tests.unit.readers.test_messages import VERDICTS
+from tests.unit.readers.test_ncclras import REPORTS as RAS_REPORTS
 
 SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 TRAINING = "epoch 3 | step 1200 | loss 0.4312 | lr 3e-4\n"
@@ -138,8 +141,8 @@ def test_one_file_for_each_rank(tmp_path):
     text = recorded("rank0-validation")
     for line in text.splitlines(keepends=True):
         rank = re.search(r"\[rank(\d)\]", line)
-        with (tmp_path / (f"rank{rank[1]}.log" if rank else "agent.log")).open("a") as file:
-            file.write(line)
+        with (tmp_path / (f"rank{rank[1]}.log" if rank else "agent.log")).open("a") as log:
+            log.write(line)
     (tmp_path / "rank0.log").write_text(TRAINING)
     assert verdict(tmp_path) == verdict(*sorted(tmp_path.iterdir(), reverse=True)) == verdict(text)
 
@@ -251,3 +254,10 @@ def test_shuffled_and_damaged_messages_give_a_report_or_a_reason(dice):
     numbers = ["0", "1", "-1", "3", "9" * 19, "9" * 5000, ""]
     text = re.sub(r"\d+", lambda n: dice.choice(numbers) if dice.random() < 0.05 else n[0], text)
     assert explain_or_refuse(text[: dice.randint(len(text) // 2, len(text))].encode())
+
+
+def test_every_kind_of_evidence_survives_in_a_saved_trace(tmp_path):
+    for text, *_ in (INCIDENTS | CLUES | RAS_REPORTS).values():
+        (log := tmp_path / "job.log").write_text(text)
+        file.write(read([log]), tmp_path / "trace.json")
+        assert ddpkit.explain(tmp_path / "trace.json").to_dict() == ddpkit.explain(log).to_dict()

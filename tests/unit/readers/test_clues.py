@@ -51,6 +51,7 @@ CLUES = {
     "nccl2 on every rank": (
         "".join(map(nccl2, range(4))) + NODE, "absent-rank", [], "prints no op or seq"
     ),
+    "nccl2 in both wordings": (nccl2(1) + timeout(1), "absent-rank", [], "600 s in all_reduce"),
     "HCCL": (hccl(timeouts([0, 1, 3])) + NODE, "absent-rank", [2], "~/ascend/log"),
     "HCCL's notify": (
         "[rank2]: EI0002: [PID: 91] 2025-01-22-13:30:37.1.2 The wait execution of the Notify "

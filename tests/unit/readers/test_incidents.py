@@ -50,6 +50,10 @@ INCIDENTS = {
         torchrun(range(2), 1, code=-9) + "srun: error: gpu-07: task 0: Out Of Memory\n",
         "rank-failed", [1], "running out of host memory on gpu-07",
     ),
+    "SIGKILL on two nodes": (
+        torchrun(range(2), 1, code=-9) + torchrun(range(2, 4), 2, code=-9),
+        "rank-failed", [1, 2], "and likewise rank 2",
+    ),
     "SIGBUS": (torchrun(range(2), 1, code=-7), "rank-failed", [1], "/dev/shm"),
     "SIGSEGV": (torchrun(range(2), 0, code=-11), "rank-failed", [0], "PYTHONFAULTHANDLER"),
     "SIGABRT alone": (torchrun(range(2), 1), "rank-failed", [], "rank 1 was killed by SIGABRT"),
@@ -173,6 +177,11 @@ INCIDENTS = {
         "rank-failed", [], "Cuda failure 2",
     ),
     "an error with no detail": (nccl_error(1, SYSTEM, ""), "rank-failed", [], "NCCL_DEBUG=INFO"),
+    "an exception with no tag, and a peer that it left": (
+        untagged(traceback(2, "KeyError: 'lr'") + traceback(0, LOST, op="barrier"))
+        + torchrun(range(4), 2, code=1),
+        "rank-failed", [], "a rank raised KeyError: 'lr'",
+    ),
     "gloo's peer": (traceback(1, LOST, op="barrier"), "rank-failed", [], "a peer at 10.0.0.8"),
 }  # fmt: skip
 
@@ -193,6 +202,14 @@ def test_a_call_that_failed_is_no_timeout():
     report = ddpkit.explain(async_error(0, CLOSED) + async_error(1, CLOSED))
     assert report.timeouts == []
     assert (report.findings[0].seq, report.findings[0].waiting) == (50, [0, 1])
+
+
+@pytest.mark.parametrize("ending", [HANGUP, torchrun(range(4), 3, 2000, -9, summary=False)])
+def test_the_end_of_an_earlier_run_is_not_the_cause_of_a_hang(ending):
+    launch = "Setting OMP_NUM_THREADS environment variable for each process to be 1\n"
+    text = launch + ending + launch + timeouts([1, 2, 3]) + torchrun(range(4), 1)
+    findings = ddpkit.explain(text).findings
+    assert [(f.kind, f.culprits) for f in findings] == [("rank-failed", []), ("absent-rank", [0])]
 
 
 def test_the_summary_gives_the_host():
