@@ -24,8 +24,8 @@ from ddpkit.trace.words import count
 # The first that applies explains the run: those that name a cause come before those that do not.
 _FINDERS = (
     find_disagreement,
-    find_unfinished_reduction,
     find_failure,
+    find_unfinished_reduction,
     find_transport_error,
     find_missed_barrier,
     find_desync,

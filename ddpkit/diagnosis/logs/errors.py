@@ -30,14 +30,18 @@ _SHARED_MEMORY = "/dev/shm is full, or a file that was mapped into memory has sh
 _ENLARGE_SHARED_MEMORY = "run `df -h /dev/shm` there. In Docker, pass --shm-size=8g or --ipc=host."
 _FAULTHANDLER = "rerun with PYTHONFAULTHANDLER=1, which prints the Python stack at such a crash."
 _NATIVE_CRASH = "native code crashed: an extension, a driver, or libraries that do not match."
+_KILLED_WORKER = re.compile(r"DataLoader worker .* by signal: (Killed|Bus error)")
+
+
+def is_killed_worker(error: str) -> bool:
+    return bool(_KILLED_WORKER.search(error))
 
 
 def raised(ranks: list[int], error: str) -> FirstError:
     headline = f"{name_many(ranks)} raised {error}"
-    if re.search(r"DataLoader worker.*signal: Killed", error):
-        return FirstError(headline, _FIND_OOM_KILL, ranks, [_HOST_MEMORY])
-    if re.search(r"DataLoader worker.*signal: Bus error", error):
-        return FirstError(headline, _ENLARGE_SHARED_MEMORY, ranks, [_SHARED_MEMORY])
+    if killed := _KILLED_WORKER.search(error):
+        cause, fix = _SIGNAL_ADVICE["SIGKILL" if killed[1] == "Killed" else "SIGBUS"]
+        return FirstError(headline, fix, ranks, [cause])
     fix = f"fix this error first; the rest follows from it. {lessons.CAUGHT_ERROR}"
     return FirstError(headline, fix, ranks)
 

@@ -11,7 +11,7 @@ from ddpkit.diagnosis.logs.startup import still_in_barrier
 from ddpkit.diagnosis.logs.summary import TimeoutSummary
 from ddpkit.diagnosis.votes import grouped
 from ddpkit.trace.evidence import Exit, Fact, FailedStart, MissedBarrier, Run, Traceback, Wait
-from ddpkit.trace.incidents import Death, DeviceError, Interruption, TransportError
+from ddpkit.trace.incidents import Death, DeviceError, Interruption, ModelMismatch, TransportError
 
 _SAME_ERROR = 20  # characters, in two quotes of one line that were cut at different points
 
@@ -26,6 +26,8 @@ class ErrorSearch:
             *run.symptoms("peer lost"),
             *run.symptoms("watchdog stuck"),
             *run.symptoms("reached barrier"),
+            *run.symptoms("unfinished reduction"),
+            *run.all(ModelMismatch),
             *run.all(TransportError),
             *run.all(MissedBarrier),
             *run.all(FailedStart),
@@ -37,7 +39,7 @@ class ErrorSearch:
         """In the log's order, and then the deaths, which launchers report late."""
         devices = [error for error in self.run.all(DeviceError) if self._is_cause(error)]
         excused = {*self.victims, *(error.rank for error in devices)}
-        exceptions = self.incidents.exceptions if self.troubles else []
+        exceptions = self.incidents.exceptions
         raised = [e for e in exceptions if e.rank not in excused and self._raised_first(e)]
         for fact in self.run.facts:
             if devices and fact is devices[0]:
@@ -48,8 +50,8 @@ class ErrorSearch:
             elif isinstance(fact, Interruption) and self._ended_the_job(fact):
                 yield errors.interrupted(self.incidents.with_host(fact))
         if deaths := list(filter(self._died_first, self.incidents.deaths)):
-            alike = known(death.rank for death in deaths if death.code == deaths[0].code)
-            yield errors.died(deaths[0], alike)
+            ranks = known(death.rank for death in deaths if death.code == deaths[0].code)
+            yield errors.died(deaths[0], ranks)
         for each in self.run.all(Interruption):
             if each.kind == "out of memory" and not each.after_timeout:
                 yield errors.interrupted(self.incidents.with_host(each))
@@ -60,9 +62,13 @@ class ErrorSearch:
         return self.incidents.came_first(error) and not went_on
 
     def _raised_first(self, exception: Traceback) -> bool:
-        """One without a rank may be any rank's and long past, unless a process then exited."""
-        if exception.rank is not None or exception.after_timeout:
-            return not exception.after_timeout
+        if exception.after_timeout:
+            return False
+        if errors.is_killed_worker(exception.error or ""):
+            return True
+        if exception.rank is not None or not self.troubles:
+            return bool(self.troubles)
+        # One without a rank may be any rank's and long past, unless a process then exited.
         exited = any(death.code > 0 for death in self.incidents.deaths[:1])
         in_torch_distributed = "/torch/distributed/" in exception.stack[0].file
         return exited and not in_torch_distributed and not self.run.all(Wait)
@@ -102,7 +108,7 @@ class ErrorSearch:
         return all(each.rank != death.rank for each in self.run.all(Traceback))
 
     def _may_follow_a_timeout(self, death: Death) -> bool:
-        """Whether a rank on its node had timed out, as far as torchrun shows."""
+        """Whether a rank on its node had timed out and died first, as far as torchrun shows."""
         if not self.run.all(Wait):
             return False
         if death.rank is None:
@@ -114,7 +120,8 @@ class ErrorSearch:
         timed_out = {wait.rank for wait in self.run.all(Wait)}
         failed = (e for e in self.run.all(Exit) if e.rank is not None and not e.terminated)
         nodes = ({e.rank for e in exits} for exits in grouped(failed, lambda e: e.first_rank))
-        return {rank for ranks in nodes if not timed_out.isdisjoint(ranks) for rank in ranks}
+        beside = {rank for ranks in nodes if not timed_out.isdisjoint(ranks) for rank in ranks}
+        return beside - {each.rank for each in self.run.all(Exit) if each.root_cause}
 
 
 def _type_of(traceback: Traceback) -> str:

@@ -11,9 +11,10 @@ from ddpkit.trace.incidents import Death, DeviceError, Interruption, TransportEr
 from ddpkit.trace.stacks import op_of
 from ddpkit.trace.words import name_many
 
-# Errors that follow from the end of the job, or of a peer.
+# Errors that follow from the end of the job or of a peer, or that have a finding of their own.
 _ECHO = re.compile(
-    r"Dist\w+Error|SignalException|Interrupt|[NH]CCL|gloo|signal: ?(Termin|Abort)|DDP expects"
+    r"Dist\w+Error|SignalException|Interrupt|[NH]CCL|gloo|signal: ?(Termin|Abort)"
+    r"|DDP expects|have finished reduction"
 )
 FATAL_CODES = (-4, -7, -8, -9, -11)  # abort is the watchdog's doing, and SIGTERM a launcher's
 

@@ -14,7 +14,7 @@ from ddpkit.diagnosis.logs.phrases import (
 from ddpkit.diagnosis.logs.places import heads, places, representative
 from ddpkit.trace import DEFAULT_GROUP
 from ddpkit.trace.evidence import DumpSignal, Fact, Folded, Run, Wait
-from ddpkit.trace.incidents import TransportError
+from ddpkit.trace.incidents import ModelMismatch, TransportError
 from ddpkit.trace.known_ranks import KnownRanks
 
 # torchrun ends the rest when the first rank dies, so many silent ranks may only have been late.
@@ -48,7 +48,7 @@ class TimeoutSummary:
         self.behind, self.joined = self._answers_to_dump_signal(timed_out)
         self.waiting = sorted({*timed_out, *self.joined, *self.cut_off})
         all_shown = not self.folded and all(wait.rank is not None for wait in self.waits)
-        heard = {*self.waiting, *self.behind}
+        heard = {*self.waiting, *self.behind, *(each.rank for each in run.all(ModelMismatch))}
         self.silent = [rank for rank in self.known_ranks.known if all_shown and rank not in heard]
 
     def _group_size(self) -> int | None:

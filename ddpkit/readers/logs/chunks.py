@@ -52,7 +52,9 @@ _NATIVE_FRAMES = re.compile(r"\n(?:frame #\d.{1,400}\.so[.\d]*\)\n)+")
 _JSON_LINE = re.compile(r'^[^{\n]{0,80}(\{[ ]*".*\}),?[ ]*$', re.MULTILINE)
 _TEXT_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "text", "line", "body")
 # Where another process's message is glued to the end of a line.
-_NEXT_MESSAGE = re.compile(r"\[rank\d+\]:|\[[EWI]\d* |[EWI]\d{4} \d\d:|Traceback \(most")
+_NEXT_MESSAGE = re.compile(
+    r"\[rank\d+\]:|\[[EWI]\d* |[EWI]\d{4} \d\d:|Traceback \(most|\[repeated "
+)
 _LONGEST_LINE_START = 400
 
 

@@ -68,6 +68,15 @@ INCIDENTS = {
         torchrun(range(4, 8), 5, code=1) + quoted_in_summary("KeyError: 'lr'") + timeouts([0, 1]),
         "rank-failed", [5], "rank 5 raised KeyError: 'lr'",
     ),
+    "an early exit on the same node": (
+        timeouts([0, 1]) + "  rank : 0 (local_rank: 0)\n  exitcode : -6 (pid: 1000)\n"
+        + torchrun(range(3), 2, code=1).partition("python\n")[2],
+        "rank-failed", [2], "rank 2 exited with code 1",
+    ),
+    "a DataLoader's worker": (
+        traceback(1, "RuntimeError: DataLoader worker (pid 51) is killed by signal: Killed."),
+        "rank-failed", [1], "host ran out of memory",
+    ),
     "an exit after its own timeout": (
         timeouts([1, 2, 3]) + torchrun(range(4), 1, code=1), "absent-rank", [0], "rank 0 did not"
     ),
