@@ -19,8 +19,8 @@ _STARTING = 20  # up to this seq, a job has seldom begun to train
 
 
 _WORK: dict[Activity | None, tuple[str, str]] = {
-    "evaluation": ("evaluating", "share the evaluation among the ranks, or move it out of the job"),
-    "saving": ("saving a checkpoint", "write the checkpoint in the background or to a faster disk"),
+    "evaluation": ("evaluating", "share the evaluation among the ranks, move it out of the job"),
+    "saving": ("saving a checkpoint", "write the checkpoint in the background"),
     "preparation": ("preparing data or weights", "do that work once, before the job"),
     None: ("busy with work of its own", "share that work among the ranks"),
 }

@@ -19,6 +19,15 @@ _FUNCTION_AND_CODE = re.compile(
     (?:(?P=tag)[ ~^]+\n)?(?P=tag)[ ]*(?:File[ ]|[\w.]+Error\b)""",
     re.VERBOSE,
 )
+_KILLED_WORKER = re.compile(r":DataLoaderworker\(pid(\d+)\)iskilledbysignal:(Killed|Bus)")
+
+
+def _message(hit: Hit, colon: int) -> str:
+    """An error's message. One that a verdict rests on is made whole again, if it was wrapped."""
+    if killed := _KILLED_WORKER.match(hit.chunk.text, colon):
+        signal = "Killed" if killed[2] == "Killed" else "Bus error"
+        return f": DataLoader worker (pid {killed[1]}) is killed by signal: {signal}."
+    return hit.chunk.rest_of_line(colon, 200)
 
 
 def _rank_before(hit: Hit) -> int | None:
@@ -52,14 +61,16 @@ def _frame(hit: Hit) -> Frame:
 def _error_on_rank(hit: Hit) -> TracebackEdge:
     message = ""
     if hit.chunk.text.startswith(":", hit.match.end()):
-        message = hit.chunk.rest_of_line(hit.match.end(), 200)
+        message = _message(hit, hit.match.end())
     return TracebackEdge(rank_number(hit["rank"]), (hit["name"] + message)[:_LONGEST_ERROR].strip())
 
 
 @MESSAGES.message('", line', r"Error:(?!:)")
 def _error(hit: Hit) -> TracebackEdge:
     name = re.split(r"[^\w.]", hit.chunk.line_before(hit.match.start()))[-1]
-    return TracebackEdge(None, (name + hit.quote())[:_LONGEST_ERROR].strip())
+    return TracebackEdge(
+        None, (f"{name}Error" + _message(hit, hit.match.end() - 1))[:_LONGEST_ERROR].strip()
+    )
 
 
 _STACK_FRAME = re.compile(r"#(\d{1,3})([^#]{1,200}?)from([^#]{1,500}?):(\d{1,18})")
