@@ -97,7 +97,7 @@ def _outdated(ranks: list[int]) -> Finding:
     return Finding(
         kind="absent-rank",
         certainty="unknown",
-        headline=f"{name_many(ranks)} went on after its dump, so the dumps cannot be compared",
+        headline=f"{name_many(ranks)} went on after dumping, so the dumps cannot be compared",
         seen=["A peer had finished calls that such a dump does not show as issued."],
         likely=["the dumps were written while the job still moved, or are from different runs."],
         help="write all the dumps again once the job stands still, into an empty folder.",

@@ -40,9 +40,11 @@ def stalled(waits: Waits, side: Side) -> Finding:
         sites=marks(waits, calls),
         seen=["No rank is absent, and ops and sizes agree.", *queued_behind(waits, side)],
         likely=advice.ranked(causes),
-        help="run the same collective alone on the same machines."
-        if waits.trace.backend == "gloo"
-        else advice.TEST_SET_UP
-        if call.seq == 1
-        else advice.TEST_TRANSPORT,
+        help=_test_to_run(waits, side),
     )
+
+
+def _test_to_run(waits: Waits, side: Side) -> str:
+    if waits.trace.backend == "gloo":
+        return "run the same collective alone on the same machines."
+    return advice.TEST_SET_UP if side[0].seq == 1 else advice.TEST_TRANSPORT

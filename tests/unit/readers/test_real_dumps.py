@@ -136,7 +136,7 @@ def test_a_dump_that_is_merely_older_does_not_show_a_failed_gpu(tmp_path):
     ranks = {0: [pending("all_reduce", 3)], 1: [pending("all_reduce", 30)]}
     finding = only_finding(write_dumps(tmp_path, ranks))
     assert (finding.certainty, finding.culprits) == ("unknown", [])
-    assert finding.headline.startswith("rank 0 went on after its dump")
+    assert finding.headline.startswith("rank 0 went on after dumping")
 
 
 def test_absent_ranks_of_several_groups_make_one_finding(tmp_path):
