@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 
 from ddpkit.readers import limits
 from ddpkit.readers.flight_recorder.dump import Dump
 from ddpkit.readers.flight_recorder.transfers import Transfers
-from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Trace
+from ddpkit.trace import DEFAULT_GROUP, Collective, RankSnapshot, Trace, ops
 from ddpkit.trace.storage import read_text
 
 _MOST_SOURCE_BYTES = 1 << 20
+_RETIRES_WITHIN = 1.0  # seconds
 _UNDECIDED = (
     "This back end marks a batch of sends and recvs as retired when it is issued, and these dumps "
     "do not reach back far enough to pair them by count. A hung batch would not show."
@@ -38,7 +40,7 @@ def trace_of_dumps(dumps: Mapping[int, Dump], logs: Trace) -> Trace:
     groups[DEFAULT_GROUP] = everyone
     guessed = [n for n in users if n not in listed and sizes.get(n) != len(groups[n])]
 
-    dumps = _with_unlisted_calls(dumps, groups)
+    dumps = _without_retiring_calls(_with_unlisted_calls(dumps, groups))
     transfers = Transfers(dumps, groups)
     issued_by_all = {
         name: min((dumps[m].last_seq.get(name, 0) for m in members if m in dumps), default=0)
@@ -89,6 +91,26 @@ def _with_unlisted_calls(
             if is_free and (seq := dump.last_completed.get(group_id, 0)) in seqs:
                 found[dump.rank][group] = seq
     return {r: replace(dump, last_seq=dump.last_seq | found[r]) for r, dump in dumps.items()}
+
+
+def _without_retiring_calls(dumps: Mapping[int, Dump]) -> Mapping[int, Dump]:
+    """Gloo retires a call just after its caller goes on, so a dump made at once shows it open."""
+
+    def is_fresh(dump: Dump) -> bool:
+        last = dump.calls[-1]
+        age = (dump.written_at or inf) - (last.issued_at or 0)
+        return last.unfinished and not ops.named(last.op).buffered and abs(age) < _RETIRES_WITHIN
+
+    last_calls = {
+        r: dump.calls[-1] for r, dump in dumps.items() if dump.backend == "gloo" and dump.calls
+    }
+    over = {(call.group, call.seq) for call in last_calls.values() if not call.unfinished}
+    retired = {
+        rank: replace(dumps[rank], calls=[*dumps[rank].calls[:-1], replace(call, state="finished")])
+        for rank, call in last_calls.items()
+        if (call.group, call.seq) in over and is_fresh(dumps[rank])
+    }
+    return {**dumps, **retired}
 
 
 def _dumped_rank(

@@ -109,6 +109,8 @@ def healthy():
     dist.scatter(x, [torch.ones(4)] * world_size if rank == 0 else None)
     dist.all_gather_object([None] * world_size, "x" * rank)
     dist.barrier()
+    while not json.loads(_dump_fr_trace_json())["entries"][-1]["retired"]:
+        time.sleep(0.01)
     dump()
     while len(list(folder.glob(".dumped*"))) < world_size:
         time.sleep(0.01)

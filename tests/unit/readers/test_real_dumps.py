@@ -1,5 +1,6 @@
 """What the dumps of real jobs hold: batches, uneven calls, only active calls, and failed GPUs."""
 
+import os
 import pickle
 
 import pytest
@@ -92,6 +93,15 @@ def test_batches_that_cannot_be_counted_are_not_called_healthy(tmp_path):
     report = ddpkit.explain(write_dumps(tmp_path, ranks))
     assert report.findings == []
     assert "A hung batch would not show." in report.notes[1]
+
+
+@pytest.mark.parametrize(("age", "kinds"), [(0.01, []), (60, ["stalled-collective"])])
+def test_a_call_that_gloo_was_about_to_retire(tmp_path, age, kinds):
+    gloo = {"profiling_name": "gloo:barrier", "time_created_ns": 10**18}
+    write_dumps(tmp_path, {rank: [entry("barrier", 1, rank == 0) | gloo] for rank in range(2)})
+    for path in tmp_path.iterdir():
+        os.utime(path, (10**9 + age, 10**9 + age))
+    assert [finding.kind for finding in ddpkit.explain(tmp_path).findings] == kinds
 
 
 def test_dumps_without_entries_show_nothing(tmp_path):
