@@ -6,12 +6,14 @@ checks each one.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
 import pickle
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -57,7 +59,7 @@ class FlightRecorder:
         sizes = [(name, os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ]
         is_nccl = "nccl" in backend and "nccl" in self._buffers
         if not is_nccl and "gloo" not in self._buffers:
-            return f"torch {version} has no Flight Recorder for {backend}"
+            return f"torch {version} has no Flight Recorder for {backend.rpartition(':')[2]}"
         if sizes and sizes[0][1] == "0":
             return f"torch's Flight Recorder is off ({sizes[0][0]}=0)"
         if not sizes and version < "2.7":
@@ -80,7 +82,8 @@ class FlightRecorder:
         entries: list[dict[str, Any]] = []
         config = self._groups()
         for name, (_, as_pickle) in self._buffers.items():
-            found = pickle.loads(as_pickle()).get("entries") or []
+            with _without_importing_inductor():
+                found = pickle.loads(as_pickle()).get("entries") or []
             recent = [entry for entry in found if entry["time_created_ns"] >= since_ns]
             if recent and len(recent) < len(found):  # so none of this group's was overwritten
                 recent[0]["record_id"] = 0
@@ -94,12 +97,32 @@ class FlightRecorder:
         """torch's own table lacks gloo's groups. In a mixed group, each back end counts apart."""
         config, world = {}, self._c10d._world
         for group, ranks in list(world.pg_group_ranks.items()):
+            if not hasattr(group, "group_desc"):  # it stands for those that this rank is not in
+                continue
             members = str(list(ranks))
             config[group.group_name] = {"desc": group.group_desc, "ranks": members}
             backends = world.pg_backend_config.get(group, "")
             if "gloo" in backends and "nccl" in backends:
                 config[_cpu_side(group.group_name)] = {"desc": "", "ranks": members}
         return config
+
+
+@contextlib.contextmanager
+def _without_importing_inductor() -> Iterator[None]:
+    """A dump asks whether torch has that module, and asking imports it, which takes seconds."""
+    names, dumper = vars(sys.modules["torch"]), threading.get_ident()
+    import_lazily = names["__getattr__"]
+
+    def refuse(name: str) -> Any:
+        if name == "_inductor" and threading.get_ident() == dumper:
+            raise AttributeError(name)
+        return import_lazily(name)
+
+    names["__getattr__"] = refuse
+    try:
+        yield
+    finally:
+        names["__getattr__"] = import_lazily
 
 
 def _cpu_side(group: str) -> str:

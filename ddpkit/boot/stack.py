@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import linecache
 import os
 import sys
@@ -30,7 +31,7 @@ class FollowedThread:
         now = time.monotonic()
         if not self._thread.is_alive():
             self._thread = threading.main_thread()
-        frame = sys._current_frames().get(self._thread.ident or 0)
+        frame = _current_frames().get(self._thread.ident or 0)
         self.frames = describe(_walk(frame))
         # A wait that polls moves about in Python's own library, and gets no further by that.
         state = [each for each in self.frames if not _is_standard(each["file"])]
@@ -45,6 +46,17 @@ class FollowedThread:
         if self._thread is threading.main_thread() and hasattr(time, "pthread_getcpuclockid"):
             return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
         return None
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Before Python 3.12, a collection in the middle of this call can deadlock the process."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
 
 
 def _walk(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:

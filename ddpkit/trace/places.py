@@ -63,8 +63,9 @@ def wait_in(stack: Stack, code: str | None) -> Wait | None:
         return Wait("collective", HIDDEN_COLLECTIVES[top.function])
     if top.library and "torch/autograd/" in top.file:
         return Wait("backward", "backward")
-    if top.library and top.function in ("synchronize", "wait_tensor"):
-        return Wait("device", top.function)
+    caller = next((site for site in stack if not is_standard(site)), top)
+    if caller.function in ("synchronize", "item", "wait_tensor"):
+        return Wait("device", caller.function)
     if code and "sleep(" not in code and not is_standard(top):
         call = _WAITING_CALL.search(code.partition("#")[0])
         return Wait("device", f".{call[1]}()") if call else None

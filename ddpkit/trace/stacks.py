@@ -10,7 +10,7 @@ from ddpkit.trace.records import Site
 
 _LIBRARY = re.compile(
     r"""(?:site|dist)-packages/ | /lib/python\d | ^<frozen | ^\?\? | \.(?:cpp|cc|c|h|so)$
-    | /ddpkit/rank/
+    | /ddpkit/(?:rank|boot)/
     | (?:^|/)torch/(?:distributed/|nn/|autograd/|multiprocessing/|utils/|_\w+)""",
     re.VERBOSE,
 )
@@ -27,7 +27,9 @@ _KNOWN = re.compile("|".join(sorted(_TELLING_NAMES, key=len, reverse=True)))
 
 
 def frame_at(file: str, line: int, function: str) -> Site:
-    return Site(file, line, function, library=bool(_LIBRARY.search(_slashed(file))))
+    starts_a_spawn = (file, line, function) == ("<string>", 1, "<module>")
+    library = starts_a_spawn or bool(_LIBRARY.search(_slashed(file)))
+    return Site(file, line, function, library=library)
 
 
 def known_function(text: str, start: int) -> str:

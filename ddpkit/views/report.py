@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from ddpkit.diagnosis.report import Finding, Mark, Report
 from ddpkit.trace import Site
-from ddpkit.trace.words import listed, name_file, name_ranks
+from ddpkit.trace.words import listed, name_file, name_installed, name_ranks
 
 _WIDTH = 100
 _MOST_MARKS = 8
@@ -71,7 +71,7 @@ def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:
         elif source := sources.get(file):
             lines += _excerpt(name_file(file), source.split("\n"), marks)
         else:
-            lines += [f"  {mark.site}  <- {_label(mark)}" for mark in marks]
+            lines += [f"  {_where(mark.site)}  <- {_label(mark)}" for mark in marks if mark.site]
     if len(finding.sites) > _MOST_MARKS:
         lines.append(f"  and {len(finding.sites) - _MOST_MARKS} more lines")
     for label, sentences in ("seen:", finding.seen), ("likely:", finding.likely):
@@ -121,6 +121,10 @@ def _excerpt(file: str, source: list[str], marks: list[Mark]) -> list[str]:
         lines.append(f"  {number:{gutter}} |  {line:{column}}{first}".rstrip())
         lines += [f"  {'':{gutter}} |  {'':{column}}{label}" for label in more]
     return lines
+
+
+def _where(site: Site) -> str:
+    return f"{name_installed(site.file)}, line {site.line}" if site.library else str(site)
 
 
 def _label(mark: Mark) -> str:

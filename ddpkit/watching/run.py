@@ -22,7 +22,7 @@ from ddpkit.trace.words import duration
 from ddpkit.watching import verdicts
 from ddpkit.watching.settings import Settings, say
 
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS, _LONG_LOOK_SECONDS = 0.5, 10
 _GRACE_SECONDS = 5  # for the other nodes' looks, on top of a few intervals
 
 
@@ -117,6 +117,10 @@ class RunWatch:
             ranks = [tree.processes.get(p.pid) or Process(pid=p.pid, parent=0) for p in here]
             sampler = Sampler(tree, ranks)
             sampler.sample(_LOOK_SECONDS)
+            # A rank whose pulse is late for no visible reason has only this look to show a wait.
+            pairs = zip(here, sampler.samples(), strict=True)
+            if any(p.is_stale and not (s.holds_gil or s.condition) for p, s in pairs):
+                sampler.sample(min(self._settings.after, _LONG_LOOK_SECONDS))
             seen = [replace(s, rank=p.rank) for s, p in zip(sampler.samples(), here, strict=True)]
             look = trace_of_stacks(seen, None, sampler.sources(seen))
             file.write(look, self._folder / f"ddpkit-look-{watch}.json")

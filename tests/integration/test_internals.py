@@ -59,6 +59,7 @@ NAMES = [
     (torch._C, "_get_tracing_state"),
     (torch.nn.parallel.distributed, "_find_tensors"),
     (torch, "_dynamo"),
+    (torch, "_inductor"),
     (torch.jit, "_builtins"),
     (torch.utils, "_device"),
     (torch._C, "_distributed_c10d"),

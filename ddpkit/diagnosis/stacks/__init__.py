@@ -19,20 +19,23 @@ def diagnose_stacks(trace: Trace, beside: Report | None = None) -> Report:
     report = beside or Report(world_size=trace.world_size, sources=trace.sources)
     finding = _find(trace, found)
     if not report.findings:
-        notes = [*([] if finding else _notes(found)), *trace.notes]
+        notes = [*([] if finding or not found else _notes(found)), *trace.notes]
         unseen = [rank.rank for rank in trace.ranks if rank.on_record == "nothing"]
         if unseen and trace.origin == "stacks" and not (finding and "stack of" in finding.headline):
             notes.append(f"There is no stack of {name_many(unseen)}. On several nodes, {ALL_NODES}")
         return replace(report, findings=[finding] if finding else [], notes=notes)
 
-    first, *rest = report.findings
-    names_someone = finding is not None and finding.certainty == "likely"
-    if not trace.recorded:  # the stacks may be of another moment, so they stand by themselves
-        return replace(report, findings=[first, *rest, finding]) if finding else report
-    if finding and names_someone and first.kind == "absent-rank" and not first.culprits:
-        # A rank that holds the GIL, or has been stopped or killed, cannot hand over its calls.
-        finding = replace(finding, group=first.group, seq=first.seq)
-        return replace(report, findings=[finding])
+    first = report.findings[0]
+    if finding and finding.certainty == "likely":
+        fills_a_gap = first.kind == "absent-rank" and not first.culprits
+        if trace.recorded and fills_a_gap:
+            # A rank that holds the GIL, or has been stopped or killed, cannot hand over its calls.
+            return replace(report, findings=[replace(finding, group=first.group, seq=first.seq)])
+        if not trace.recorded:  # the stacks may be of another moment, so they stand by themselves
+            both = [finding, *report.findings] if fills_a_gap else [*report.findings, finding]
+            return replace(report, findings=both)
+    if not trace.recorded:
+        return report
     absences = ("absent-rank", "slow-rank")
     findings = [with_stacks(f, found) if f.kind in absences else f for f in report.findings]
     return replace(report, findings=findings)

@@ -16,7 +16,7 @@ _INSTALLED = sys.stdlib_module_names | {
     *("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "mmengine"),
     *("numpy", "pandas", "PIL", "tqdm", "ray", "wandb", "hydra", "click", "fire", "filelock"),
 }
-_SCRIPT_OF_A_PACKAGE = re.compile(r"/bin/[\w-]+$|^<string>$")
+_SCRIPT_OF_A_PACKAGE = re.compile(r"/bin/[\w-]+$")
 
 
 @dataclass(frozen=True)

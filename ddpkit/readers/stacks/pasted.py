@@ -14,6 +14,10 @@ from ddpkit.trace.processes import ProcessSample
 from ddpkit.trace.words import count
 
 LOCAL_NUMBERS = "The ranks are numbered as on their node, which is right for a job of one node."
+_GARBLED = (
+    "Some stacks were left out, because several processes printed into the same lines. Give "
+    "faulthandler a file for each rank, or use `ddpkit attach`."
+)
 # Frames that only a process which starts or serves ranks has innermost.
 _NOT_A_RANK = re.compile(
     r"distributed/(?:elastic/agent/|launch\.py|run\.py)|accelerate/commands/|deepspeed/launcher/"
@@ -27,11 +31,13 @@ _Looks = list[PrintedDump]  # of one process, in their order
 def trace_of_texts(texts: Mapping[str, str]) -> Trace | None:
     """The stacks in these texts, by their files' names. None if no stack could be a rank's."""
     dumps = [dump for name, text in texts.items() for dump in printed_dumps(name, text)]
-    everyone = [(looks, _summary(looks)) for looks in _by_process(dumps)]
+    damage = [_GARBLED] if any(dump.garbled for dump in dumps) else []
+    whole = [dump for dump in dumps if not dump.garbled]
+    everyone = [(looks, _summary(looks)) for looks in _by_process(whole)]
     workers = [(looks, each) for looks, each in everyone if places.worker_frames(each.stack)]
     found = [(looks, each) for looks, each in everyone if _may_be_a_rank(each.stack)]
     if not found:
-        return None
+        return trace_of_stacks([], None, {}, damage) if damage else None
     numbers, notes = _number([looks[-1] for looks, _ in found])
     loading = [(looks[-1], each) for looks, each in workers if places.is_loading(each.stack)]
     processes = [
@@ -50,7 +56,7 @@ def trace_of_texts(texts: Mapping[str, str]) -> Trace | None:
     sizes = {samples.size_variable(looks[-1].dump) for looks, _ in found} - {None}
     size = sizes.pop() if len(sizes) == 1 else None
     world_size = size if size and size <= limits.RANKS else None
-    return trace_of_stacks(processes, world_size, {}, [f"{read}.", *notes])
+    return trace_of_stacks(processes, world_size, {}, [f"{read}.", *damage, *notes])
 
 
 def _by_process(dumps: Sequence[PrintedDump]) -> list[_Looks]:

@@ -42,6 +42,7 @@ class PrintedDump:
     command: str = ""
     address: str = ""  # of its main thread, where no pid is printed
     crashed: bool = False
+    garbled: bool = False  # another process printed into the middle of its lines
     threads: list["_PrintedThread"] = field(default_factory=list)
 
     @property
@@ -109,11 +110,15 @@ class _Parser:
 
     def parse(self, text: str) -> list[PrintedDump]:
         for line in text.split("\n"):
-            tokens = list(_TOKEN.finditer(line))
+            tokens, begun = list(_TOKEN.finditer(line)), len(self._dumps)
+            was_open = bool(self._dumps) and not _has_ended(self._dumps[-1])
             if not tokens and (heading := _RANK_HEADING.fullmatch(line)):
                 self._heading = None if _RANK_PREFIX.search(line) else int(heading[1])
             for token in tokens:
                 self._take(token, self._new(line[: min(tokens[0].start(), 200)]))
+            if _is_garbled(line, tokens):
+                for dump in self._dumps[max(0, begun - was_open) :]:
+                    dump.garbled |= dump.pid is None
         return self._dumps
 
     def _new(self, prefix: str) -> PrintedDump:
@@ -166,12 +171,23 @@ class _Parser:
             frames.append(Frame(site, self._variables))
 
 
+def _is_garbled(line: str, tokens: list[re.Match[str]]) -> bool:
+    """faulthandler writes a line in pieces, between which those of other processes can come."""
+    pieces = max(line.count("  File "), len(re.findall(r", line (?!\d+, in)", line)))
+    is_traceback = re.search(r'", line \d+(?:, in |$)', line)
+    return not is_traceback and pieces > sum(bool(token["path"]) for token in tokens)
+
+
 def _is_complete(dump: PrintedDump, header: re.Match[str]) -> bool:
     """Whether the thread that `header` begins belongs to another process."""
     if header["thread"]:
         return header["name"] == "MainThread" and any(each.is_main for each in dump.threads)
     frames = dump.threads[-1].frames if dump.threads else []
-    if not frames or dump.crashed:
-        return bool(frames) and frames[-1].site.function == "<module>"
-    outermost = frames[-1].site
-    return outermost.function in ("<module>", "_run_module_as_main") or not outermost.library
+    is_cut_short = bool(frames) and not frames[-1].site.library and not dump.crashed
+    return is_cut_short or _has_ended(dump)
+
+
+def _has_ended(dump: PrintedDump) -> bool:
+    """Whether faulthandler has come to the bottom of the main thread, which it prints last."""
+    frames = dump.threads[-1].frames if dump.threads else []
+    return bool(frames) and frames[-1].site.function in ("<module>", "_run_module_as_main")

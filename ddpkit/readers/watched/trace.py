@@ -12,7 +12,7 @@ from ddpkit.readers.stacks import samples
 from ddpkit.readers.stacks.dumps import Frame, Thread, site_at
 from ddpkit.readers.stacks.trace import trace_of_stacks
 from ddpkit.readers.watched.run import RunFiles
-from ddpkit.trace import Failure, RankSnapshot, Trace, places
+from ddpkit.trace import DEFAULT_GROUP, Failure, RankSnapshot, Trace, places
 from ddpkit.trace.evidence import Evidence
 from ddpkit.trace.processes import Motion, ProcessSample
 from ddpkit.trace.pulse import Pulse
@@ -42,6 +42,8 @@ def trace_of_run(run: RunFiles, pulses: Sequence[Pulse]) -> Trace:
     if reason := next((pulse.no_recorder for pulse in pulses if pulse.no_recorder), None):
         notes.append(f"This rests on stacks alone, because {reason}.")
     if not any(dump.calls for dump in dumps.values()):
+        if dumps and not reason:
+            notes.append("torch has no collective on record, so this rests on stacks alone.")
         return replace(stacks, notes=tuple(notes))
     if unseen := [rank.rank for rank in stacks.ranks if rank.on_record == "nothing"]:
         notes.append(f"There is no record of {name_many(unseen)}. Do all nodes share the folder?")
@@ -115,8 +117,9 @@ def _with_calls(stacks: Trace, dumps: Mapping[int, Dump], pulses: Sequence[Pulse
     for pulse in pulses:
         if pulse.rank in dumps:
             ranks[pulse.rank] = _rank(calls.ranks[pulse.rank], ranks[pulse.rank], pulse, now)
+    groups = {**calls.groups, DEFAULT_GROUP: tuple(range(len(ranks)))}
     return replace(
-        stacks, origin="recording", mode="observe", now=now, ranks=tuple(ranks), groups=calls.groups
+        stacks, origin="recording", mode="observe", now=now, ranks=tuple(ranks), groups=groups
     )
 
 
@@ -126,6 +129,7 @@ def _rank(dumped: RankSnapshot, seen: RankSnapshot, pulse: Pulse, now: float) ->
         replace(
             call,
             issued_at=now - (age := max(0, pulse.written_at - (call.issued_at or 0))),
+            site=call.site or (seen.site if call.id in dumped.awaiting else None),
             visit=None if call.via else call.visit,  # one backward may make any number of calls
             waited=None if call.state == "finished" else age,
         )

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 import ddpkit
+from ddpkit.watching import outside
+from ddpkit.watching.settings import Settings
 from tests.helpers import eventually, sites
 from tests.integration.jobs.running import (
     DDPKIT,
@@ -18,6 +20,7 @@ from tests.integration.jobs.running import (
     line_of,
     running,
     two_nodes,
+    wait_for_ranks,
 )
 
 VERDICT, MOVES = "The job was not stopped.", "The job is moving again."
@@ -177,3 +180,47 @@ def test_a_folder_that_cannot_be_made_and_a_command_that_does_not_exist(watched)
     result = run([*DDPKIT, "watch", "--", "torchrunn"])
     assert result.returncode == 127
     assert result.stderr == "ddpkit: cannot run torchrunn: No such file or directory\n"
+
+
+def test_ranks_that_have_not_joined_are_watched_from_outside(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(outside, "_LEAST_PATIENCE", 0)
+    with running(forked("late", tmp_path)) as job:
+        wait_for_ranks(tmp_path)
+        given = {"id": "1", "folder": tmp_path, "is_temporary": False, "after": 1, "json": None}
+        watch = outside.OutsideWatch(Settings(**given, command_pid=job.pid))
+        eventually(lambda: watch.step(is_watched=False) or any(tmp_path.glob("run-*")), 60)
+    assert "startup (likely): rank 2 is standing still" in capfd.readouterr().err
+    assert ddpkit.explain(tmp_path).findings[0].culprits == [2]
+
+
+GROUPS = """
+import sys, time, torch, torch.distributed as dist
+
+def main(rank):
+    for store in "first", "second":
+        dist.init_process_group("gloo", f"file://{sys.argv[1]}/{store}", rank=rank, world_size=3)
+        for _ in range(5 if store == "first" else 1):
+            dist.barrier()
+        if store == "first":
+            dist.destroy_process_group()
+            assert "torch._inductor" not in sys.modules
+    for _ in range(40):  # a healthy pipeline, of which torch records nothing
+        time.sleep(0.1 * (rank == 0))
+        dist.send(torch.ones(1), 1) if rank == 0 else rank == 1 and dist.recv(torch.ones(1), 0)
+        dist.send(torch.ones(1), 2) if rank == 1 else rank == 2 and dist.recv(torch.ones(1), 1)
+    low, high = dist.new_group([0, 1]), dist.new_group([1, 2])
+    if rank == 2:
+        time.sleep(600)  # the culprit
+    dist.barrier(high if rank else low)
+
+torch.multiprocessing.start_processes(main, nprocs=3, start_method="fork")
+"""
+
+
+def test_a_second_default_group_sends_and_subgroups(watched, tmp_path):
+    (script := tmp_path / "groups.py").write_text(GROUPS)
+    with watched.running([sys.executable, script, tmp_path]):
+        finding = watched.verdict_on(line_of("the culprit", script))
+    assert (finding["culprits"], finding["waiting"], finding["seq"]) == ([2], [0, 1], 1)
+    assert "in recv" not in watched.log.read_text()
+    assert ddpkit.load(watched.folder).snapshot().ranks[2].last_seq == {"default": 1}

@@ -178,4 +178,14 @@ def test_stacks_add_to_the_timeout_beside_them():
         600001 milliseconds before timing out.
     """)
     report = ddpkit.explain(timeout + py_spy(70, REDUCING, rank=0) + py_spy(71, SAVING, rank=1))
-    assert (len(report.timeouts), report.findings[-1].culprits) == (1, [1])
+    assert (len(report.timeouts), report.findings[0].culprits) == (1, [1])
+
+
+def test_stacks_that_were_printed_into_each_other_are_left_out():
+    first, second, third = three(faulthandler)
+    mixed = second.replace("line 12 in save", 'line   File "12 in "train.pysave')
+    report = ddpkit.explain(first + mixed + third)
+    assert [finding.certainty for finding in report.findings] == ["unknown"]
+    assert report.notes[0] == "Read the stacks of 2 processes."
+    assert "printed into the same lines" in report.notes[1]
+    assert "printed into the same lines" in ddpkit.explain(mixed).notes[0]
