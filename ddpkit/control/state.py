@@ -247,6 +247,7 @@ class WorldState:
             provisional = self._monitor.provisional
             run = None if self.settings.join else self._family.script_run()
         report = diagnose_queues(trace, provisional)
+        report = replace(report, for_learner=self.settings.hide_verdict)
         return report if run is None else with_script_run(report, trace, run)
 
     def take_unannounced(self, findings: list[Finding]) -> list[Finding]:

@@ -1,5 +1,7 @@
 """The lessons that help texts point to, by the name of their notebook."""
 
+FOLDER = "ddpkit-course"  # where `ddpkit lab` puts the course by default
+
 PAIRING = "Lesson: 02-how-collectives-pair-up."
 SLOW_EVALUATION = "Lesson: 03-slow-evaluation."
 RANK0_VALIDATION = "Lesson: 04-validation-on-rank-0."

@@ -116,6 +116,7 @@ class Report(Displayed, view="report"):
     timeouts: list[Timeout] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # context that is neither, such as who waits
     sources: Mapping[str, str] = field(default_factory=dict)
+    for_learner: bool = False  # in a notebook, the cause and the help each wait for a click
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON values."""

@@ -11,6 +11,7 @@ from ddpkit.control.console import Console
 from ddpkit.control.long_waits import LongWaits
 from ddpkit.control.state import WorldState
 from ddpkit.diagnosis.queues.notes import who_waits
+from ddpkit.diagnosis.queues.pairing import position
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.errors import Interrupted, RankError
 from ddpkit.jupyter import kernel
@@ -96,11 +97,17 @@ class Foreground:
         ]
         new = state.take_unannounced(telling)
         if new and state.settings.hide_verdict:
-            stopped = "The timeout has expired." if trace.timeouts else "The ranks are stuck."
-            print(f"{stopped} Read world.queues(), or ask world.diagnose() for the verdict.")
+            print(f"{_symptom(trace)} world.queues() shows what each rank is waiting for.")
         elif new:
             kernel.show(replace(report, findings=new, warnings=[]))
         return next((f.headline for f in new if f.kind == "rank-failed" and dead), "")
+
+
+def _symptom(trace: Trace) -> str:
+    if not trace.timeouts:
+        return "The ranks are stuck."
+    calls = {position(expiry.overdue[0]) for expiry in trace.expiries}
+    return f"The timeout has expired{' again' * (len(calls) > 1)}."
 
 
 def _console_for(state: WorldState) -> Console:

@@ -22,22 +22,23 @@ def banner(trace: Trace, report: Report, hidden: bool = False) -> Markup:
     sign, words = _headline(trace, report, hidden)
     if hidden or not (report.findings or report.warnings):
         return tag("div", f"{sign.glyph} {words}", look=f"banner {sign.look}")
-    cause = report.findings[0].cause if report.findings else None
+    cause = report.findings[0].cause if report.findings and not report.for_learner else None
     because = cause and tag("div", f"{cause.site}: {cause.summary}.", look="cause")
     summary = tag("summary", f"{sign.glyph} {words}", because or "")
-    details = report_view.text(report).removeprefix(f"{words}\n")
-    return tag("details", summary, tag("pre", details), look=f"banner {sign.look}")
+    details = Markup(report_view.html(report, headed=len(report.findings) != 1))
+    return tag("details", summary, details, look=f"banner {sign.look}")
 
 
 def still_text(trace: Trace, report: Report, hidden: bool = False) -> str:
-    verdict = _headline(trace, report, hidden)[1] if hidden else report_view.text(report)
+    told = report_view.text(report, withhold=report.for_learner)
+    verdict = _headline(trace, report, hidden)[1] if hidden else told
     grid = lay_out(trace, () if hidden else report.findings).text()
     return "\n\n".join(filter(None, [verdict, "\n".join(stand(trace)), grid]))
 
 
-def still_html(trace: Trace, report: Report, hidden: bool = False) -> Markup:
+def still_html(trace: Trace, report: Report, hidden: bool = False, links: bool = True) -> Markup:
     told = not hidden and (report.findings or report.warnings)
-    verdict = Markup(report_view.html(report)) if told else banner(trace, report, hidden)
+    verdict = Markup(report_view.html(report, links)) if told else banner(trace, report, hidden)
     return verdict + stand_html(trace) + lay_out(trace, () if hidden else report.findings).html()
 
 

@@ -2,12 +2,17 @@
 
 import textwrap
 from collections.abc import Iterator, Mapping
-from html import escape
+from dataclasses import replace
 from itertools import takewhile
+from typing import NamedTuple
+
+from markupsafe import Markup
 
 from ddpkit.diagnosis.report import Finding, Mark, Report
 from ddpkit.trace import Site
 from ddpkit.trace.words import listed, name_file, name_installed, name_ranks
+from ddpkit.views.lesson_links import linked
+from ddpkit.views.markup import tag
 
 _WIDTH = 100
 _MOST_MARKS = 8
@@ -18,22 +23,40 @@ _ACCENTS = {
     "clear": "var(--jp-success-color1, #388e3c)",
 }
 
-# A headline, its accent, and the lines under it.
-_Block = tuple[str, str, list[str]]
+_PRE = "margin:4px 0 0;line-height:1.35;white-space:pre-wrap;overflow-wrap:anywhere;background:none"
 
 
-def text(report: Report) -> str:
-    return "\n\n".join("\n".join([headline, *body]) for headline, _, body in _blocks(report))
+class _Block(NamedTuple):
+    headline: str
+    accent: str
+    lines: list[str]
+    folds: dict[str, list[str]]  # the lines that wait for a click, under what is clicked
 
 
-def html(report: Report) -> str:
-    return "".join(
-        f'<div style="border-left:4px solid {_ACCENTS[accent]};padding:2px 10px;margin:6px 0">'
-        f'<div style="font-weight:600;line-height:1.4">{escape(headline)}</div>'
-        '<pre style="margin:4px 0 0;line-height:1.35;white-space:pre-wrap;'
-        f'overflow-wrap:anywhere;background:none">{escape(chr(10).join(body))}</pre></div>'
-        for headline, accent, body in _blocks(report)
-    )
+def text(report: Report, withhold: bool = False) -> str:
+    """With `withhold`, it leaves out the cause and the help."""
+    blocks = _blocks(report, withhold)
+    return "\n\n".join("\n".join([block.headline, *block.lines]) for block in blocks)
+
+
+def html(report: Report, links: bool = True, headed: bool = True) -> str:
+    """`links` lead to the lessons. Unless it is `headed`, the first headline is left out."""
+
+    def pre(lines: list[str]) -> Markup:
+        words = "\n".join(lines)
+        return tag("pre", linked(words) if links else words, style=_PRE)
+
+    boxes = []
+    for index, block in enumerate(_blocks(report, report.for_learner)):
+        parts = [pre(block.lines)]
+        for label, lines in block.folds.items():
+            parts.append(tag("details", tag("summary", label, style="cursor:pointer"), pre(lines)))
+        if index or headed:
+            title = tag("div", block.headline, style="font-weight:600;line-height:1.4")
+            frame = f"border-left:4px solid {_ACCENTS[block.accent]};padding:2px 10px;margin:6px 0"
+            parts = [tag("div", title, *parts, style=frame)]
+        boxes += parts
+    return str(Markup().join(boxes))
 
 
 def headline(finding: Finding) -> str:
@@ -41,21 +64,32 @@ def headline(finding: Finding) -> str:
     return f"{finding.kind}{sureness}: {finding.headline}"
 
 
-def _blocks(report: Report) -> Iterator[_Block]:
+def _blocks(report: Report, withhold: bool) -> Iterator[_Block]:
+    def block(title: str, accent: str, finding: Finding, after: list[str]) -> _Block:
+        if not withhold:
+            return _Block(title, accent, _body(finding, report.sources) + after, {})
+        evidence = replace(finding, cause=None, likely=[], help="")
+        lines = _body(evidence, report.sources) + after
+        return _Block(title, accent, lines, _answers(finding, report.sources))
+
     notes = [line for note in report.notes for line in _wrap("", note)]
     if not report.findings:
-        yield "No finding.", "clear", notes
-    for index, finding in enumerate(report.findings):
-        body = _body(finding, report.sources)
-        if notes and index == len(report.findings) - 1:
-            body += ["", *notes]
-        yield headline(finding), "finding", body
+        yield _Block("No finding.", "clear", notes, {})
+    for index, finding in enumerate(report.findings, 1):
+        is_last = index == len(report.findings)
+        yield block(headline(finding), "finding", finding, ["", *notes] * (is_last and bool(notes)))
     for warning in report.warnings:
-        yield (
-            f"warning, {warning.kind}: {warning.headline}",
-            "warning",
-            _body(warning, report.sources),
-        )
+        yield block(f"warning, {warning.kind}: {warning.headline}", "warning", warning, [])
+
+
+def _answers(finding: Finding, sources: Mapping[str, str]) -> dict[str, list[str]]:
+    """The parts that a learner should have the chance to work out."""
+    cause = _body(replace(finding, sites=[], seen=[], help=""), sources)
+    folds = {
+        "Show the cause" if finding.cause else "Show the likely cause": cause,
+        "Show the help (it gives the fix away)": _wrap("help:   ", finding.help),
+    }
+    return {label: lines for label, lines in folds.items() if lines}
 
 
 def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:

@@ -222,8 +222,8 @@ def _cycle_help(calls: list[Collective]) -> str:
         return CREATE_ALIKE
     if all(call.point_to_point for call in calls):
         return (
-            "let one side receive first (odd ranks, say), or post both with batch_isend_irecv, "
-            f"and check that the tags agree. {lessons.GROUPS}"
+            "let some ranks, such as the odd ones, receive before they send, or start both calls "
+            f"together with batch_isend_irecv. Also check that the tags agree. {lessons.GROUPS}"
         )
     return (
         "make the calls of all groups in one order on every rank. Look for a function with "

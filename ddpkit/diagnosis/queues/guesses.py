@@ -20,7 +20,7 @@ class Guess:
 
 
 _BRANCH = Guess(
-    ["a branch that depends on the rank or on its data."],
+    ["the ranks took different sides of a branch that depends on the rank or on its data."],
     "every member of a group must make the same calls in the same order: move the call out of "
     f"the branch. {lessons.PAIRING}",
 )
@@ -65,8 +65,8 @@ class _Signs:
             return None
         return Guess(
             [
-                f"{name_ranks(ranks_of(ahead))} began the next forward without this backward: a "
-                "skipped batch, a caught error, or parameters that got no gradient."
+                f"{name_ranks(ranks_of(ahead))} began the next forward without this backward. That "
+                "happens after a skipped batch or a caught error, or if parameters get no gradient."
             ],
             "agree across ranks to skip a batch, or run backward on a zero-weighted loss. "
             + lessons.CAUGHT_ERROR,
@@ -97,11 +97,14 @@ class _Signs:
     def fewer_passes(self) -> Guess | None:
         for call in {call.source: call for call in self.calls}.values():
             if behind := self._behind(call):
-                what = "passes: fewer batches or keys, a skipped batch, or a loop left early"
+                what = (
+                    "passes. That happens if a rank has fewer batches or keys, skips a batch, or "
+                    "leaves the loop early"
+                )
                 if call.issued_by is Issuer.GRADIENT_BUCKET:
                     what = (
-                        "gradient syncs: fewer batches, a skipped batch, a loop left early, or "
-                        "no_sync out of step"
+                        "gradient syncs. That happens if a rank has fewer batches, skips a batch, "
+                        "leaves the loop early, or uses no_sync on other batches than its peers"
                     )
                 return Guess(
                     [f"{name_ranks(behind)} made fewer {what}."],
@@ -118,7 +121,8 @@ class _Signs:
         return Guess(
             [
                 f"{name_ranks(absent)} either made a call that the others do not, or did not sync "
-                "gradients: no backward, no_sync, or parameters that got no gradient."
+                "gradients. A rank does not sync if it skips backward, runs it under no_sync, or "
+                "has parameters that get no gradient."
             ],
             "make the same calls, backward included, on every rank. If some parameters go unused, "
             f"pass find_unused_parameters=True. {lessons.PAIRING}",

@@ -28,8 +28,8 @@ CREATE_ALIKE = (
 )
 _SAME_DDP = "give DDP the same model, options and comm hook on every rank."
 _SAME_SIZE = (
-    "make the sizes agree: pad to the largest, or exchange the sizes first, as all_gather_object "
-    f"does. {lessons.SHAPES}"
+    "make the sizes agree: exchange them first, pad each tensor to the largest, and cut the "
+    f"padding off the result. all_gather_object does all of that for you. {lessons.SHAPES}"
 )
 
 

@@ -7,7 +7,8 @@ from ddpkit.diagnosis.queues.behind import find_behind
 from ddpkit.diagnosis.queues.deadlock import find_assumed_cycles, find_cycles, find_missing
 from ddpkit.diagnosis.queues.failure import find_failures
 from ddpkit.diagnosis.queues.mismatch import find_mismatches
-from ddpkit.diagnosis.queues.slow import find_slow
+from ddpkit.diagnosis.queues.pairing import position
+from ddpkit.diagnosis.queues.slow import after_earlier, find_slow
 from ddpkit.diagnosis.queues.streams import held_up_by
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding
@@ -29,7 +30,7 @@ def _find_proofs(waits: Waits, provisional: bool) -> list[Finding]:
     deadlocks = _deadlocks(waits, mismatches, provisional)
 
     slow: dict[object, Finding] = {}
-    for expired in waits.trace.expiries:
+    for index, expired in enumerate(waits.trace.expiries):
         then = Waits(waits.trace, expired.ranks)
         expiry = held_up_by(then, expired)
         overdue = expiry.overdue[0]
@@ -42,7 +43,13 @@ def _find_proofs(waits: Waits, provisional: bool) -> list[Finding]:
                     then, provisional, expiry.overdue
                 )
         elif finding := find_slow(then, expiry):
-            slow.setdefault(tuple((*mark.ranks, mark.site) for mark in finding.sites), finding)
+            key = tuple((*mark.ranks, mark.site) for mark in finding.sites)
+            earlier = {position(each.overdue[0]): each for each in waits.trace.expiries[:index]}
+            if position(expired.overdue[0]) in earlier:  # another rank's deadline for that call
+                slow.setdefault(key, finding)
+            else:  # the ranks stand at the latest, so it leads, and replaces one at its lines
+                slow.pop(key, None)
+                slow = {key: after_earlier(finding, list(earlier.values())), **slow}
 
     victims = {rank for finding in [*deadlocks, *slow.values()] for rank in finding.waiting}
     victims -= {rank.rank for rank in waits.ranks if rank.state == "dead"}

@@ -1,5 +1,8 @@
 """A timeout that expired although nothing is deadlocked."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.queues.sides import (
     describe,
@@ -13,7 +16,7 @@ from ddpkit.diagnosis.queues.stalled import stalled
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.trace import Collective, Expiry, RankSnapshot, user_callers
-from ddpkit.trace.words import duration, name_ranks
+from ddpkit.trace.words import duration, name_ranks, ordinal
 
 
 def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
@@ -69,6 +72,18 @@ def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
         seen=seen,
         help=_help(slow, first),
     )
+
+
+def after_earlier(finding: Finding, earlier: Sequence[Expiry]) -> Finding:
+    """The finding, with a word on the timeouts that the run had already gone on from."""
+    if not earlier:
+        return finding
+    first = earlier[0].overdue[0]
+    note = (
+        f"This is the {ordinal(len(earlier) + 1)} timeout of this run. The first expired in "
+        f"{describe(first)} ({place(first)})."
+    )
+    return replace(finding, seen=[*finding.seen, note])
 
 
 def _doing(rank: RankSnapshot) -> str:

@@ -140,8 +140,10 @@ class Dashboard(anywidget.AnyWidget):
 
     def _update_tab(self) -> None:
         state = self._state
-        if self._hidden:
-            state = state._replace(report=replace(state.report, findings=[]))
+        if self._hides_verdict:  # the cause has a fold of its own in the verdict
+            shown = [] if self._hidden else state.report.findings
+            findings = [replace(finding, cause=None) for finding in shown]
+            state = state._replace(report=replace(state.report, findings=findings))
         self._tabs.update(state, self._version)
 
     def _retire(self) -> None:

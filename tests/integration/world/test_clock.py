@@ -41,6 +41,20 @@ def test_at_expiry_all_is_frozen_until_resume_and_the_finding_stays(spawn):
     assert world.diagnose().findings == world.diagnose().timeouts == []
 
 
+@pytest.mark.parametrize("hide_verdict", [False, True])
+@pytest.mark.parametrize("second", ["work()", "ddpkit.sleep(700 * rank); dist.barrier()"])
+def test_a_second_timeout_is_announced_and_leads_the_verdict(spawn, capsys, hide_verdict, second):
+    world = spawn(2, fast_forward=True, hide_verdict=hide_verdict)
+    world.run(f"def work():\n    ddpkit.sleep(700 * rank)\n    dist.barrier()\nwork()\n{second}")
+    capsys.readouterr()
+
+    world.resume()
+    assert ("expired again" if hide_verdict else "seq 2") in capsys.readouterr().out
+    latest = world.diagnose().findings[0]
+    assert (latest.kind, latest.culprits, latest.seq) == ("slow-rank", [1], 2)
+    assert "the 2nd timeout of this run" in " ".join(latest.seen)
+
+
 def test_a_timeout_expires_in_real_time_on_a_rank_that_really_works(spawn):
     world = spawn(2, timeout=0.3)
     world.run("def work():\n    while True: pass\nif rank: work()\ndist.barrier()")

@@ -69,6 +69,12 @@ def test_a_hidden_verdict_waits_to_be_asked_for(spawn, capsys):
     assert "rank 2" not in capsys.readouterr().out
     assert only_finding(world).culprits == [2]
 
+    evidence, cause, help_ = world.diagnose()._repr_html_().split("<details>")
+    assert "rank 2 called barrier" in evidence
+    assert [word for word in ("cause:", "here:", "help:") if word in evidence] == []
+    assert "cause:" in cause
+    assert "help:" in help_
+
 
 def test_case_b_is_one_stuck_bucket_with_seven_behind_it(spawn, mode):
     world = spawn(4, fast_forward=True, mode=mode)
