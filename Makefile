@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: lab test lint bench notebooks test-torch test-torch-suite
+.PHONY: lab test lint bench notebooks test-torch test-torch-suite test-deepspeed
 
 # Jupyter's own options go in LAB_ARGS, as in: make lab LAB_ARGS="--no-browser --port 8890"
 lab: $(VENV)/.installed
@@ -40,6 +40,13 @@ test-torch:
 test-torch-suite: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet expecttest
 	$(BIN)/python tools/torch_suite.py
+
+# DeepSpeed under the CPU swap. It stays out of $(VENV), where Trainer and Lightning would import it.
+test-deepspeed:
+	$(PYTHON) -m venv .venv-deepspeed
+	.venv-deepspeed/bin/pip install --quiet --constraint constraints.txt --editable . \
+		accelerate deepspeed pytest pytest-timeout transformers
+	.venv-deepspeed/bin/pytest tests/deepspeed
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and \

@@ -83,6 +83,10 @@ def is_own(file: str) -> bool:
     return file.startswith(_OWN) and not file.startswith(_SHELL)
 
 
+def is_torch(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
 def is_shown(file: str) -> bool:
     return not is_own(file) and not is_shell(file)
 

@@ -14,6 +14,7 @@ import torch
 import torch._dynamo.trace_rules
 import torch.jit._builtins
 import torch.utils._device
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
@@ -164,6 +165,27 @@ def let_sync_batch_norm_take_cpu() -> None:
     wrap(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
 
 
+def let_fsdp_take_cpu() -> None:
+    """It refuses `sync_module_states` there, and frees what it believes it has moved off a GPU."""
+    fsdp: Any = torch.distributed.fsdp
+    wrap(fsdp._init_utils, "_check_module_states_for_sync_module_states", lambda *_: None)
+    handle = fsdp._flat_param.FlatParamHandle
+    wrap(handle, "flat_param_to", lambda move, *args, **kwargs: move(*args, **kwargs, copy=True))
+
+
+def traced_file(caller: FrameType) -> str | None:
+    """If the caller is torch.compile, working out a constant: the file that it is tracing."""
+    if not str(caller.f_globals.get("__name__")).startswith("torch._dynamo.variables."):
+        return None
+    code = getattr(caller.f_locals.get("tx"), "f_code", None)
+    return None if code is None else str(code.co_filename)
+
+
+def start_method_of(strategy: object) -> str:
+    """How one of Lightning's strategies starts its ranks."""
+    return str(getattr(strategy, "_start_method", "popen"))
+
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace `owner.name` by `wrapper`, which gets the original as its first argument."""
     original = getattr(owner, name)
@@ -190,13 +212,14 @@ def factory_names() -> list[str]:
     return [name for name in names if hasattr(torch, name)]
 
 
-def wrap_factory(name: str, wrapper: Callable[..., Any]) -> None:
+def wrap_factory(name: str, wrapper: Callable[..., Any], module: Any = torch) -> None:
     """Both compilers know a factory by its identity, so they must be told of the new one."""
-    wrap(torch, name, wrapper)
-    factory = getattr(torch, name)
-    factory.__qualname__ = name  # for pickle
+    operator = getattr(module, name).__name__
+    wrap(module, name, wrapper)
+    factory = getattr(module, name)
+    factory.__module__, factory.__qualname__ = module.__name__, name  # for pickle
     torch.compiler.allow_in_graph(factory)
-    torch.jit._builtins._register_builtin(factory, f"aten::{name}")
+    torch.jit._builtins._register_builtin(factory, f"aten::{operator}")
 
 
 def wrap_tensor_method(name: str, wrapper: Callable[..., Any]) -> None:
@@ -228,6 +251,7 @@ def wrap_single_tensor_collectives(wrapper: Callable[..., Any]) -> None:
 
 
 wrap_default_device = functools.partial(wrap, torch.utils._device.DeviceContext, "__init__")
+wrap_traced_cuda = functools.partial(wrap, FunctionalTensor, "cuda")
 wrap_ddp_forward_end = functools.partial(wrap, DistributedDataParallel, "_post_forward")
 wrap_ddp_setup = functools.partial(wrap, DistributedDataParallel, "_ddp_init_helper")
 wrap_join_handle = functools.partial(

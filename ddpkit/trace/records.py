@@ -132,6 +132,7 @@ class Failure:
     site: Site | None = None
     at: float | None = None
     in_collective: bool = False  # the back end raised it, perhaps only because a peer was gone
+    cpu_swap: bool = False  # it was raised under the CPU swap
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed import utils as distributed_utils
+from torch.distributed.fsdp import _flat_param, _init_utils
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpkit.boot import internals as watched
@@ -52,6 +53,11 @@ NAMES = [
     (torch.utils._device, "_device_constructors"),
     (torch.utils._device, "DeviceContext"),
     *((torch.nn.Module, name) for name in frames.MODULE_CALL_FRAMES),
+    (dist.fsdp, "_flat_param"),
+    (dist.fsdp, "_init_utils"),
+    (_flat_param.FlatParamHandle, "flat_param_to"),
+    (_init_utils, "_check_module_states_for_sync_module_states"),
+    (torch._subclasses.functional_tensor.FunctionalTensor, "cuda"),
     (torch, "_C"),
     (torch._C, "DisableTorchFunction"),
     (torch._C, "_will_engine_execute_node"),
@@ -177,13 +183,14 @@ def test_each_private_name_has_a_canary():
     modules = (internals, frames, watched, places)
     used = {name for module in modules for name in private_names(Path(module.__file__))}
     checked.update(frames.COMPILER_FRAMES, DUMP_FUNCTIONS)
-    assert used - checked == {"_get_cpu_backend_name"}  # ddpkit adds that one itself
+    # ddpkit adds the first itself. The second is Lightning's, and the tests of the swap use it.
+    assert used - checked == {"_get_cpu_backend_name", "_start_method"}
 
 
 def test_no_other_module_of_a_rank_uses_a_private_name_of_torchs():
     of_python = {"_clear", "_config", "_exit", "_make", "_run_exitfuncs", "_threading_atexits"}
     of_python |= {"_exit_function", "_make_function"}  # the last is cloudpickle's
-    of_python |= {"_attributes", "_registered_with_atexit", "_registry"}
+    of_python |= {"_attributes", "_registered_with_atexit", "_registry", "_ActionsContainer"}
     of_python |= {"_dh", "_exit_code"}  # IPython's
     own = {"_at", "_quiet", "_Event", "_like", "_installs", "_T"}
     modules = set(Path(internals.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}

@@ -3,22 +3,14 @@
 import re
 
 from ddpkit.diagnosis import lessons
+from ddpkit.diagnosis.queues.limits import find_limit
 from ddpkit.diagnosis.queues.sides import describe, marks, place
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.trace import Failure, RankSnapshot, user_callers
 from ddpkit.trace.words import name_ranks
 
-_GUESSES = {
-    "killed by SIGKILL": "unless it was killed on purpose, the system ran out of memory.",
-    r"not compiled with CUDA|no NVIDIA driver|ATen_cuda|dummy base class|have NCCL built in|"
-    r"Cannot access accelerator|No supported gpu|torch._C' has no attribute '_cuda": (
-        "this needs a real GPU, so the error may not occur on one."
-    ),
-    r"(?i)gloo.* not support|Cannot use ReduceOp|Gloo::allgather: invalid tensor size": (
-        "gloo does not support this call, and NCCL may."
-    ),
-}
+_KILLED = "unless it was killed on purpose, the system ran out of memory."
 
 
 def find_failures(waits: Waits, explained: set[int]) -> list[Finding]:
@@ -68,8 +60,11 @@ def _finding(waits: Waits, failures: dict[int, Failure], echoes: set[int]) -> Fi
         )
     if echoes:
         seen.append(f"{name_ranks(echoes)} failed too, inside a collective that it left undone.")
+    likely = [_KILLED] if "killed by SIGKILL" in failure.summary else []
     if dead:
         advice = "a dead rank cannot rejoin its group: start the ranks again."
+    elif limit := find_limit(failure):
+        likely, advice = [limit.likely], limit.help
     elif waiting:
         advice = f"fix this error first; the wait follows from it. {lessons.CAUGHT_ERROR}"
     else:
@@ -95,6 +90,6 @@ def _finding(waits: Waits, failures: dict[int, Failure], echoes: set[int]) -> Fi
             *marks(waits, calls),
         ],
         seen=seen,
-        likely=[guess for sign, guess in _GUESSES.items() if re.search(sign, summary)],
+        likely=likely,
         help=advice,
     )

@@ -1,137 +1,126 @@
-"""What `torch.cuda` answers when the user's own code asks about its GPU."""
+"""What `torch.cuda` and `torch.accelerator` tell the program about its GPUs."""
 
-import ast
 import contextlib
-import functools
-import linecache
-import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
-from types import FrameType
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from ddpkit.rank import frames, internals
-from ddpkit.rank.cpu.notice import say_once
+from ddpkit.rank.cpu.callers import always, answer
+from ddpkit.rank.cpu.streams import Event, Stream
+
+_CUDA_VERSION = "12.4"
+_NO_EFFECT = [
+    *("init", "synchronize", "set_stream", "empty_cache", "ipc_collect", "set_sync_debug_mode"),
+    *("reset_peak_memory_stats", "reset_accumulated_memory_stats"),
+    *("reset_max_memory_allocated", "reset_max_memory_cached", "set_per_process_memory_fraction"),
+    *("set_device", "set_device_index", "set_device_idx"),
+]
+_ZERO = [
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+    *("device_memory_used", "memory_usage", "utilization", "temperature", "power_draw"),
+    "clock_rate",
+]
 
 
-def swap_devices(count: int) -> None:
-    index = int(os.environ["LOCAL_RANK"])
-    both = {"device_count": count, "synchronize": None, "reset_peak_memory_stats": None}
-    answers: dict[Any, dict[str, Any]] = {
-        torch.cuda: {
-            **both,
-            "set_device": None,
-            "current_device": index,
-            "get_device_name": "CPU",
-            "is_bf16_supported": True,
-            "current_stream": _Stream(),
-            "stream": contextlib.nullcontext(),
-        },
-        torch.cuda.nvtx: dict.fromkeys(["range_push", "range_pop", "mark"]),
-        torch.accelerator: {
-            **both,
-            "set_device_index": None,
-            "current_device_index": index,
-            "current_accelerator": torch.device("cpu"),
-        },
+@dataclass
+class _Properties:
+    """An A100's figures, since programs choose their precision and their batch size by them."""
+
+    name: str = "CPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = 80 << 30
+    multi_processor_count: int = 108
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"only a real GPU has the property {name!r}")
+
+
+@dataclass
+class Gpus:
+    """The GPUs that the program is told of."""
+
+    count: int
+    current: int
+
+
+def swap_devices(gpus: Gpus) -> None:
+    shared = _shared_answers(gpus)
+    for module in torch.cuda, torch.cuda.memory:
+        answer(module, shared | _cuda_answers())
+    answer(torch.accelerator, shared | {"current_accelerator": always(torch.device("cuda"))})
+    answer(torch.cuda.nvtx, dict.fromkeys(["range_push", "range_pop", "mark"], always(None)))
+    answer(torch.cuda.nvtx, {"range": lambda *_, **__: _nothing()})
+    answer(torch.cuda.profiler, dict.fromkeys(["start", "stop"], always(None)))
+    answer(torch.cuda.nccl, {"version": always((2, 21, 5))})
+    answer(torch.backends.cuda, {"is_built": always(True)})
+    answer(torch.backends.mps, {"is_available": always(False)})  # it would be chosen first
+    answer(dist, {"is_nccl_available": always(True)})
+    _swap_cuda_version()
+
+    # torch uses these too, when the program hands it a CUDA device.
+    vars(torch.cuda).update(Event=Event, Stream=Stream)
+    for module in torch.cuda, torch.cuda.random:
+        internals.wrap(module, "get_rng_state", lambda *_, **__: torch.get_rng_state())
+        internals.wrap(module, "set_rng_state", lambda *_, **__: None)
+        answer(module, {"get_rng_state_all": lambda: [torch.get_rng_state()] * gpus.count})
+        answer(module, {"initial_seed": torch.initial_seed})
+    internals.wrap(torch.cuda.device, "__init__", lambda init, context, device: init(context, -1))
+
+
+def _shared_answers(gpus: Gpus) -> dict[str, Callable[..., object]]:
+    current = ["current_device", "current_device_index", "current_device_idx"]
+    free_and_total = (_Properties.total_memory, _Properties.total_memory)
+    return {
+        **dict.fromkeys(_NO_EFFECT, always(None)),
+        **dict.fromkeys(_ZERO, always(0)),
+        **dict.fromkeys(current, lambda: gpus.current),
+        **dict.fromkeys(["mem_get_info", "get_memory_info"], always(free_and_total)),
+        **dict.fromkeys(["current_stream", "default_stream"], always(Stream())),
+        "is_available": always(True),
+        "device_count": lambda: gpus.count,
+        "device_index": lambda *_, **__: _nothing(),
+        "memory_stats": lambda *_, **__: defaultdict(int),
     }
-    for module, by_name in answers.items():
-        for name in by_name.keys() & vars(module).keys():
-            internals.wrap_query(module, name, partial(_answered, by_name[name]))
-    for module in torch.cuda, torch.accelerator:
-        internals.wrap_query(module, "is_available", _available)
-    # A library that was handed a CUDA device may use these too.
-    vars(torch.cuda).update(Event=_Event, Stream=_Stream)
-    internals.wrap(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state())
-    internals.wrap(torch.cuda, "set_rng_state", lambda *_, **__: None)
-    internals.wrap(dist, "is_nccl_available", _available)
-    internals.wrap(torch.cuda.device, "__init__", lambda init, context, _: init(context, -1))
 
 
-class _Event:
-    def __init__(self, *_: object, **__: object) -> None:
-        self._at = 0.0
-
-    def record(self, stream: object = None) -> None:
-        self._at = time.perf_counter()
-
-    def elapsed_time(self, end: "_Event") -> float:
-        return 1000 * (end._at - self._at)
-
-    def query(self) -> bool:
-        return True
-
-    def wait(self, stream: object = None) -> None:
-        """On the CPU, all earlier work has finished."""
-
-    synchronize = wait
+def _cuda_answers() -> dict[str, Callable[..., object]]:
+    supported = ["is_bf16_supported", "is_tf32_supported", "can_device_access_peer"]
+    return {
+        **dict.fromkeys(supported, always(True)),
+        "get_device_name": always(_Properties.name),
+        "get_device_capability": always((_Properties.major, _Properties.minor)),
+        "get_device_properties": always(_Properties()),
+        "is_current_stream_capturing": always(False),
+        "memory_summary": always("No GPU memory is in use: ddpkit runs this script on the CPU."),
+        "stream": lambda *_, **__: _nothing(),
+    }
 
 
-class _Stream:
-    def __init__(self, *_: object, **__: object) -> None:
-        pass
-
-    def synchronize(self, other: object = None) -> None:
-        """On the CPU, all earlier work has finished."""
-
-    wait_stream = wait_event = synchronize
+@contextlib.contextmanager
+def _nothing() -> Any:
+    """Unlike `nullcontext`, it can decorate a function too."""
+    yield
 
 
-def _answered(answer: object, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if frames.is_library(_caller().f_code.co_filename):
-        return original(*args, **kwargs)
-    say_once()
-    return answer
+def _swap_cuda_version() -> None:
+    """A build for the CPU has None there, which programs take for the lack of a GPU."""
+    if torch.version.cuda is not None:
+        return
 
+    def look_up(name: str) -> str | None:
+        if name != "cuda":
+            raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
+        caller = sys._getframe(1).f_code
+        # The guards of compiled code ask from torch's frames, whose own code does not name it.
+        is_torchs = frames.is_torch(caller.co_filename) and {"version", name} <= {*caller.co_names}
+        return None if is_torchs else _CUDA_VERSION
 
-def _available(original: Callable[[], bool]) -> bool:
-    """A script with a CPU path takes it. One that would only give up is told there is a GPU."""
-    caller = _caller()
-    if frames.is_library(file := caller.f_code.co_filename):
-        return original()
-    if demanded := caller.f_lineno in _demands(file):
-        say_once()
-    return demanded
-
-
-@functools.cache
-def _demands(file: str) -> set[int]:
-    """The lines where a file asks for a GPU, and would assert, raise or exit without one."""
-    lines: set[int] = set()
-    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _gives_up(node.orelse)):
-            lines.update(_true_calls(node.test, wanted=True))
-        elif isinstance(node, ast.If) and _gives_up(node.body):
-            lines.update(_true_calls(node.test, wanted=False))
-    return lines
-
-
-def _gives_up(block: list[ast.stmt]) -> bool:
-    match block[-1:]:
-        case [ast.Raise() | ast.Expr(ast.Call(ast.Name("exit") | ast.Attribute(attr="exit")))]:
-            return True
-    return False
-
-
-def _true_calls(condition: ast.expr, wanted: bool) -> Iterator[int]:
-    """The lines of the queries that help the condition come out as `wanted` by being true."""
-    match condition:
-        case ast.UnaryOp(ast.Not(), operand):
-            yield from _true_calls(operand, not wanted)
-        case ast.BoolOp(values=values):
-            for value in values:
-                yield from _true_calls(value, wanted)
-        case ast.Call(ast.Attribute(attr="is_available" | "is_nccl_available")) if wanted:
-            yield condition.lineno
-
-
-def _caller() -> FrameType:
-    frame = sys._getframe()
-    while frames.is_own(frame.f_code.co_filename) and frame.f_back:
-        frame = frame.f_back
-    return frame
+    del torch.version.cuda
+    vars(torch.version)["__getattr__"] = look_up

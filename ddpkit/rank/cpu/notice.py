@@ -11,6 +11,11 @@ from ddpkit.rank import frames
 from ddpkit.trace import user_site
 
 
+def has_swapped() -> bool:
+    """Whether this process has asked for a GPU so far."""
+    return say_once.cache_info().currsize > 0
+
+
 @functools.cache
 def say_once() -> None:
     """The first rank to create the file speaks for all."""

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from ddpkit.rank import bugs, frames, internals
 from ddpkit.rank.cpu.host import Host
+from ddpkit.rank.cpu.lightning import match_lightning_devices
 from ddpkit.rank.cpu.swap import swap_cuda_for_cpu
 from ddpkit.rank.failures import describe_error
 from ddpkit.rank.guard.lookahead import Lookahead
@@ -65,6 +66,7 @@ class Agent:
         self._tap = Tap(rank, world.world_size, self._launcher, self._stepper, world.find_causes)
         self._runs: queue.SimpleQueue[m.Run] = queue.SimpleQueue()
         self._spawner: Spawner | None = None
+        self._is_swapped = False
         self._busy = False
         self._cancelled_at = 0.0
         self._put_off = 0
@@ -124,6 +126,7 @@ class Agent:
             raised, call = self._launcher.failed_wait or (None, None)
             call = call if raised is error else None
             failure, stack = describe_error(error, in_collective=call is not None)
+            failure = replace(failure, cpu_swap=self._is_swapped)
             return m.Ended(cell=cell.cell, failure=failure, stack=stack, failed_call=call)
         finally:
             self._launcher.failed_wait = None
@@ -139,11 +142,16 @@ class Agent:
         elif status.rank and not script.spawned:  # a default of 0 is right on rank 0
             local_rank.miss_local_rank(self._remark)
         self._spawner = spawner = Spawner(status, script)
-        if script.cpu_swap and self._on_cpu:
-            gpu_count = max(script.gpu_count, int(os.environ["LOCAL_WORLD_SIZE"]))
-            warn = partial(self._remark, changes_path=True)
-            relaunch = spawner.relaunch if script.may_relaunch else None
-            swap_cuda_for_cpu(Host(gpu_count, warn, relaunch))
+        host = Host(
+            gpu_count=max(script.gpu_count, int(os.environ["LOCAL_WORLD_SIZE"])),
+            warn=partial(self._remark, changes_path=True),
+            relaunch=spawner.relaunch if script.may_relaunch else None,
+        )
+        self._is_swapped = script.cpu_swap and self._on_cpu
+        if self._is_swapped:
+            swap_cuda_for_cpu(host)
+        else:
+            match_lightning_devices(host, None)
         spawner.note_environment()
 
     def _remark(self, text: str, changes_path: bool = False) -> None:

@@ -10,6 +10,7 @@ import multiprocessing.resource_sharer
 import multiprocessing.util
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,8 @@ from ddpkit.rank import internals
 from ddpkit.rank.status import Status
 from ddpkit.wire.messages import MOST_RANKS, Script, Spawned, StartRanks
 
+_OF_TORCHRUN = re.compile(r"((LOCAL|ROLE|GROUP)_)?(RANK|WORLD_SIZE)|ROLE_NAME|TORCHELASTIC_\w+")
+
 
 class Spawner:
     """Stands in for `start_processes`, and for the ProcessContext that it returns."""
@@ -36,6 +39,7 @@ class Spawner:
         self._status = status
         self._script = replace(script, may_relaunch=False)
         self._environ: dict[str, str] = {}
+        self._assigned: set[str] = set()
         self._children_run = False
         if script.spawned is None:  # a rank's own children are workers
             for module in torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]:
@@ -44,6 +48,14 @@ class Spawner:
     def note_environment(self) -> None:
         """What changes from now on is the script's doing, and its children inherit that."""
         self._environ = dict(os.environ)
+
+        def note(original: Callable[..., Any], name: str | bytes, *args: Any) -> Any:
+            self._assigned.add(os.fsdecode(name))
+            return original(name, *args)
+
+        if self._script.spawned is None:  # setting torchrun's own value leaves no difference
+            internals.wrap(os, "putenv", note)
+            internals.wrap(os.environ, "setdefault", note)
 
     def relaunch(self, count: int) -> NoReturn:
         """Leave the script to `count` new ranks, which run it from its start."""
@@ -81,11 +93,10 @@ class Spawner:
             sys.exit()
         _check_count(nprocs)
         self.join()  # a world holds one set of children at a time
-        names = self._environ.keys() | os.environ.keys()
         spawned = Spawned(
             calls=tuple(_pickle_call(fn, args, start_method) for _ in range(nprocs)),
             inherited=_variables() if start_method == "fork" else {},
-            environ={n: os.getenv(n) for n in names if os.getenv(n) != self._environ.get(n)},
+            environ=self._environ_for_children(),
             cwd=os.getcwd(),
             sys_path=list(sys.path),
             authkey=bytes(multiprocessing.current_process().authkey),
@@ -95,6 +106,13 @@ class Spawner:
         script = replace(self._script, argv=tuple(sys.argv), pass_local_rank=False, spawned=spawned)
         self._status.tell(StartRanks(nprocs, script))
         return None if join and self.join() else self
+
+    def _environ_for_children(self) -> dict[str, str | None]:
+        """They must not look as if torchrun had started them, unless the script set that up."""
+        names = self._environ.keys() | os.environ.keys()
+        changed = {name for name in names if os.getenv(name) != self._environ.get(name)}
+        hidden = filter(_OF_TORCHRUN.fullmatch, names - self._assigned)
+        return dict.fromkeys(hidden) | {name: os.getenv(name) for name in changed}
 
 
 def become_child(spawned: Spawned) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 _READ_AT_IMPORT = re.compile(r"(OMP|GOMP|KMP|MKL|OPENBLAS|ATEN|PYTORCH|TORCH\w*?)_\w+")
-_READ_LATER = re.compile(r"TORCH_(NCCL|FR)_\w+|TORCH_HOME|\w+_ALLOC_CONF")
+_READ_LATER = re.compile(r"TORCH_(NCCL|FR)_\w+|TORCH_HOME|PYTORCH_NVML_\w+|\w+_ALLOC_CONF")
 _THREAD_COUNTS = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")  # in torch's order of precedence
 
 

@@ -35,6 +35,9 @@ WORDS = {
     "using_trainer": "(transformers/trainer.py:",
     "validation_on_rank_0": "gradient bucket 0 of iteration 3",
 }
+CHANGED_PATHS = {
+    "using_lightning": ["Lightning was asked for 8 devices, and got 3 ranks on one node"]
+}
 
 
 def each(paths):
@@ -53,6 +56,8 @@ def test_the_bug_is_named_with_its_rank_and_line(program):
     with launch(program) as world:
         report = assert_verdict(world, program)
     assert WORDS.get(program.stem, "") in " ".join(repr(report).split())
+    changes = [each.headline for each in report.warnings if each.kind == "changed-path"]
+    assert changes == CHANGED_PATHS.get(program.stem, [])
 
 
 @each(BUGGY)

@@ -92,6 +92,15 @@ def test_queues_and_shared_tensors_reach_the_children(program, run):
     assert (status, "[0] [0, 1] [1.0, 2.0]" in err) == (0, True)
 
 
+def test_children_see_only_those_of_torchruns_variables_that_the_script_set(program, run):
+    name = program(
+        "os.environ['WORLD_SIZE'] = '2'\nmp.spawn(look, nprocs=2)",
+        "def look(rank): print([n for n in os.environ if n.endswith(('RANK', 'SIZE', 'RUN_ID'))"
+        " and n.startswith(('RANK', 'LOCAL', 'WORLD', 'TORCH'))])",
+    )
+    assert "['WORLD_SIZE']" in run("--nproc-per-node=2", name)[2]
+
+
 def test_forked_children_see_the_parents_globals(program, run):
     body = "steps = 2\nmp.start_processes(use, nprocs=2, start_method='fork')"
     status, report, _ = run(program(body, "def use(rank): train(rank, 2, steps)"))

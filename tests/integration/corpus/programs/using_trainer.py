@@ -1,4 +1,4 @@
-"""argument-mismatch [0]: a callback stops the training on the main process only."""
+"""collective-mismatch [0]: a callback stops the training on the main process only."""
 
 import sys
 import tempfile

@@ -1,0 +1,89 @@
+"""Giving Lightning the ranks that it asks for with `devices`, or as many devices as ranks."""
+
+import inspect
+import os
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ddpkit.boot.imports import when_imported
+from ddpkit.rank import internals
+from ddpkit.rank.cpu.devices import Gpus
+from ddpkit.rank.cpu.host import Host
+from ddpkit.trace.words import count
+
+_RUNNERS = {
+    "lightning.fabric": "Fabric",
+    "lightning_fabric": "Fabric",
+    "lightning.pytorch": "Trainer",
+    "pytorch_lightning": "Trainer",
+}
+_STARTS_ITS_OWN_RANKS = ("spawn", "fork", "notebook")
+
+
+def match_lightning_devices(host: Host, gpus: Gpus | None) -> None:
+    """Without pretended `gpus`, the devices are real, and stay as the script chose them."""
+    wrapper = partial(_construct, host, gpus, int(os.environ["WORLD_SIZE"]))
+
+    def patch(name: str, module: ModuleType) -> None:
+        if hasattr(module, name):  # the user may have a package of that name
+            internals.wrap(getattr(module, name), "__init__", wrapper)
+
+    for module, name in _RUNNERS.items():
+        when_imported(module, partial(patch, name))
+
+
+def _construct(
+    host: Host,
+    gpus: Gpus | None,
+    world_size: int,
+    init: Callable[..., None],
+    runner: object,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    _, *arguments = inspect.signature(init).bind(runner, *args, **kwargs).arguments.items()
+    given = dict(arguments)
+    available = gpus.count if gpus else torch.cuda.device_count() or 1
+    by_default = 1 if given.get("accelerator") == "cpu" else available
+    devices = _count_devices(given.get("devices", "auto"), by_default)
+    nodes, strategy = given.get("num_nodes", 1), given.get("strategy", "auto")
+    if not devices or not isinstance(nodes, int):
+        return init(runner, **given)  # Lightning has the words for this
+
+    ranks = max(devices, min(nodes, 2)) if gpus else devices
+    if _starts_its_own_ranks(strategy):
+        os.environ.pop("TORCHELASTIC_RUN_ID", None)  # or Lightning would leave that to torchrun
+        ranks = ranks if host.relaunch or ranks == 1 else available
+    elif ranks != world_size and (ranks, strategy) != (1, "auto"):  # that one works alone
+        if host.relaunch:
+            host.relaunch(ranks)
+        ranks = world_size
+    if gpus is None:
+        return init(runner, **given)
+
+    gpus.count = max(gpus.count, ranks)
+    if (ranks, 1) != (devices, nodes):
+        asked = count(devices, "device") + f" on each of {nodes} nodes" * (nodes > 1)
+        host.warn(f"Lightning was asked for {asked}, and got {count(ranks, 'rank')} on one node")
+    return init(runner, **given | {"devices": ranks, "num_nodes": 1})
+
+
+def _count_devices(devices: object, by_default: int) -> int | None:
+    match devices:
+        case "auto" | "-1" | -1:
+            return by_default
+        case str() if "," in devices:
+            return len(devices.replace(",", " ").split())
+        case int() | str():
+            return int(devices) if str(devices).isdigit() else None
+    return len(devices) if hasattr(devices, "__len__") else None
+
+
+def _starts_its_own_ranks(strategy: object) -> bool:
+    name = strategy if isinstance(strategy, str) else internals.start_method_of(strategy)
+    return any(word in name for word in _STARTS_ITS_OWN_RANKS)
