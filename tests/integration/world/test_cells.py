@@ -35,7 +35,7 @@ def test_the_last_expression_is_shown(printed):
 
 
 def test_stderr_and_output_from_c_are_heard(printed):
-    said = printed("import os, sys; print('oh', file=sys.stderr); _ = os.write(1, b'raw \\xff\\n')")
+    said = printed("import os, sys; _ = os.write(1, b'raw \\xff\\n'); print('oh', file=sys.stderr)")
     assert (said.out, said.err) == ("[0-3] raw �\n", "[0-3] oh\n")
 
 

@@ -97,7 +97,7 @@ def test_one_rank_installs_for_all(kernel):
 def test_lines_in_a_verdict_stay_true(kernel, cell, branch, call):
     shown = kernel.ok(f"%%ranks\n{cell}")
     assert re.search(rf"{branch} \|  if rank: +<- here", shown)
-    assert re.search(rf"{call} \| +(%time )?dist.barrier\(\) +<- ranks 1,2", shown)
+    assert re.search(rf"{call} \| +(%time )?dist.barrier\(\) +<- rank 0.*\n +\| +<- ranks 1,2", shown)
     assert "IPython" not in shown + kernel.ok("world.stacks()")
     kernel.ok("world.cancel()")
     assert kernel.ok("%%ranks\ndist.barrier()") == ""
