@@ -45,7 +45,8 @@ def spawn(
     """Start `world_size` rank processes, each with a torch.distributed default group.
 
     Args:
-        backend: "gloo", "nccl", or "auto" for NCCL when every rank can have a GPU.
+        backend: "gloo", "nccl", or "auto" for NCCL when every rank can have a GPU. With "nccl",
+            the ranks share the GPUs if there are too few.
         timeout: seconds that a collective may wait, on ddpkit's own clock.
         fast_forward: skip ahead whenever the ranks only wait, or sit in delays or `ddpkit.sleep`.
         mode: "guard" holds each call until its peers match, so that `cancel` always works (gloo).
@@ -179,9 +180,11 @@ class World(Steering, Inspector):
 
     def cancel(self) -> None:
         """Unwind the running code on every rank. The processes, variables and groups stay."""
-        self._state.cancel()
+        warning = self._cancel()
         if threading.current_thread() is threading.main_thread():  # a button has no cell
             Foreground(self._state).show_leftovers()
+            if warning:
+                print(warning, flush=True)
 
     def restart(self) -> None:
         """Replace the ranks with fresh processes. Their variables and faults are lost."""
@@ -217,6 +220,9 @@ class World(Steering, Inspector):
     def _start(self) -> None:
         self._current = WorldState(self._settings, kernel.plain_cells)
         self._finalizer = weakref.finalize(self, self._current.hang_up)
+
+    def _cancel(self) -> str | None:
+        return self._state.cancel()
 
     def _restart(self, wait: bool) -> None:
         self._replace_ranks()

@@ -19,6 +19,7 @@ from ddpkit.wire.messages import Wake
 # after anything has happened, and less often the longer nothing does.
 _SOONEST, _LATEST, _AT_REST = 0.0003, 0.1, 5.0
 _EPSILON = 1e-6
+_LONGEST_FLIGHT = 10.0
 
 
 class Monitor:
@@ -199,7 +200,11 @@ class Monitor:
                 return False
             if rank.state == "running" and rank.wakes_in is None:
                 return True
-            return rank.may_wake or any(map(is_in_flight, rank.queue))
+            calls = rank.queue
+            if rank.state == "idle":  # no timeout would end a wait for what its cell left behind
+                now = self._delay_clock.now()
+                calls = [call for call in calls if now - (call.issued_at or 0) < _LONGEST_FLIGHT]
+            return rank.may_wake or any(map(is_in_flight, calls))
 
         return any(map(is_working, waits.ranks))
 

@@ -44,6 +44,7 @@ class RankHandle:
         self._ended: m.Ended | None = None  # its latest cell
         self._finished_cells: set[int] = set()
         self._left_at: Site | None = None
+        self._uses_cuda_graphs = False
         self._line_counts = m.LineCounts()
         self._death: Failure | None = None
         self._stopped_by: str | None = None
@@ -62,6 +63,14 @@ class RankHandle:
     @property
     def failed_cell(self) -> int | None:
         return self._ended.cell if self._ended and self._ended.failure else None
+
+    @property
+    def open_cell(self) -> int | None:
+        """The cell that it is in, has failed in, or has ended while its GPU still waits."""
+        if self._ended is None:
+            return self._cell
+        on_device = any(call.holds_up_stream for call in self.history.queue())
+        return self._ended.cell if self._ended.failure or on_device else None
 
     @property
     def ending(self) -> m.Ended | None:
@@ -129,6 +138,8 @@ class RankHandle:
                 self._stack = stack
             case m.Membership(left, site):
                 self._left_at = site if left else None
+            case m.Captured():
+                self._uses_cuda_graphs = True
             case m.LineCounts():
                 self._line_counts = message
             case m.Ended():
@@ -189,6 +200,7 @@ class RankHandle:
             collectives=history.collectives(_KEPT_IN_BRIEF if brief else KEPT),
             dropped=history.dropped,
             last_seq=dict(history.last_seq),
+            uses_cuda_graphs=self._uses_cuda_graphs,
             spans=() if brief else (*self._spans, *history.cancelled_waits),
         )
         if self._death and not (ended and ended.exited):

@@ -56,6 +56,7 @@ class RankSet:
         world = m.Fork(
             world_size=settings.world_size,
             backend=settings.backend,
+            gpus=settings.gpus,
             mode=settings.mode,
             find_causes=settings.find_causes,
             raises_timeouts=settings.raises_timeouts,
@@ -147,7 +148,7 @@ class RankSet:
         self._catch_up()
         steady = [history.is_current() for history in histories]
 
-        live_cells = {handle.failed_cell or handle.cell for handle in self}
+        live_cells = {handle.open_cell for handle in self}
         ranks = tuple(handle.snapshot(brief, steady[handle.rank], live_cells) for handle in self)
         if paths:
             ranks = tuple(replace(rank, paths=self[rank.rank].paths()) for rank in ranks)

@@ -16,6 +16,8 @@ class Settings:
     world_size: int
     backend: Literal["gloo", "nccl"]
     why_backend: str = ""
+    gpus: int = 0
+    may_share_gpus: bool = False  # the user asked for NCCL by name
     mode: Literal["guard", "observe"]
     timeout: float
     fast_forward: bool = False
@@ -32,7 +34,7 @@ class Settings:
 
     def resized(self, world_size: int) -> "Settings":
         """For the ranks that a script starts. They move to gloo if there are too few GPUs."""
-        if self.backend == "nccl" and fork_server.count_gpus() < world_size:
+        if self.backend == "nccl" and self.gpus < world_size and not self.may_share_gpus:
             return replace(self, world_size=world_size, backend="gloo", mode="guard")
         return replace(self, world_size=world_size)
 
@@ -58,21 +60,26 @@ def choose(
     if backend == "nccl" and mode == "guard":
         raise UsageError('Guard mode works on gloo only. Use mode="observe" or backend="gloo".')
 
-    use_nccl, why = False, ""
+    use_nccl, why, gpus = False, "", 0
     if backend != "gloo" and mode != "guard":
         gpus = fork_server.count_gpus()
-        use_nccl = gpus >= world_size
+        use_nccl = gpus >= (1 if backend == "nccl" else world_size)
         found = f"{count(gpus, 'GPU')} for {count(world_size, 'rank')}" if gpus else "no GPU"
         if backend == "nccl" and not use_nccl:
             raise UsageError(
-                f"NCCL needs one GPU for each rank, and torch finds {found}. "
+                "NCCL needs a GPU, and torch finds no GPU. "
                 f'Use ddpkit.spawn({world_size}, backend="gloo"), which runs on the CPU.'
             )
-        why = f"found {found}" if backend == "auto" else ""
+        if backend == "auto":
+            why = f"found {found}"
+        elif gpus < world_size:
+            why = f"sharing {count(gpus, 'GPU')}, over sockets"
     return Settings(
         world_size=int(world_size),
         backend="nccl" if use_nccl else "gloo",
         why_backend=why,
+        gpus=gpus,
+        may_share_gpus=backend == "nccl",
         mode="observe" if use_nccl or mode == "observe" else "guard",
         timeout=float(timeout),
         fast_forward=bool(fast_forward),

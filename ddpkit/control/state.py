@@ -50,6 +50,8 @@ class WorldState:
         self._announced: set[str] = set()  # the headlines that the user has been shown
         self._will_pause: frozenset[int] = frozenset()
         self._unwinding = False  # a cancel has begun and not finished
+        self._to_abort: Trace | None = None  # the ranks as they stood, until an abort has succeeded
+        self._rebuilt_at: float | None = None
         self._closed = False
         self._bug: m.Bug | None = None
 
@@ -176,17 +178,27 @@ class WorldState:
             self._monitor.acknowledge()
             self._ranks.remove(fault)
 
-    def cancel(self) -> None:
+    def cancel(self) -> str | None:
+        """Unwind the ranks. Gives a warning for the user, if that took an abort."""
         with self._locked():
-            ranks = self._ranks.trace(brief=True).ranks
-            if self._unwinding or any(rank.state != "idle" or rank.queue for rank in ranks):
-                cancel.freeze(self._ranks)
-                self._unwinding = True  # and it stays so if the next line raises
-                self._unwinding = not cancel.unwind(self._ranks)
+            trace, warning = self._ranks.trace(brief=True), None
+            pending = any(rank.state != "idle" or rank.queue for rank in trace.ranks)
+            if self._unwinding or pending or cancel.needs_abort(trace, self._rebuilt_at):
+                frozen = cancel.freeze(self._ranks)
+                self._unwinding = True  # and it stays so if one of the next lines raises
+                if self._to_abort is None and cancel.needs_abort(frozen, self._rebuilt_at):
+                    self._to_abort = frozen
+                if self._to_abort is None:
+                    cancel.unwind(self._ranks)
+                else:
+                    cancel.abort(self._ranks, self._to_abort)
+                    self._to_abort, self._rebuilt_at, warning = None, frozen.now, cancel.ABORTED
+                self._unwinding = not cancel.realign(self._ranks)
             self._ranks.send(self._will_pause, m.Advance("resume", if_idle=True))
             self._will_pause = frozenset()
             self._ranks.note_cancel()
             self._clear_findings(keep=set())
+            return warning
 
     def ask(self, ranks: list[int], question: m.Question, timeout: float) -> dict[int, m.Answer]:
         """An answer from each of `ranks`, with the error filled in for one that gave none."""

@@ -25,7 +25,6 @@ _C: Any = torch._C
 BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 REDISPATCH = torch.ops.c10d.barrier.default.redispatch.__code__
 META_KEY = _C.DispatchKey.Meta
-CUDA_KEY = _C.DispatchKey.CUDA
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 will_backward_run: Callable[[Any], bool] = _C._will_engine_execute_node
 graph_task_id: Callable[[], int] = _C._current_graph_task_id
@@ -127,6 +126,40 @@ def unregistered_gloo_group(store: Any, rank: int, size: int, timeout: timedelta
     backend = c10d.ProcessGroupGloo(store, rank, size, timeout)
     group._register_backend(torch.device("cpu"), gloo, backend)
     return group
+
+
+def backend_of(group: Any, device: str) -> Any:
+    return group._get_backend(torch.device(device))
+
+
+def store_of(group: Any) -> Any:
+    return distributed_c10d._world.pg_map[group][1]
+
+
+def new_groups_are_splits() -> bool:
+    """A split of the default group's communicator involves the ranks that are not members too."""
+    return bool(distributed_c10d._get_default_group().bound_device_id)
+
+
+def copy_of_group(group: Any, suffix: str, timeout: timedelta) -> Any:
+    """A group of the same ranks and back ends, with connections of its own."""
+    default = distributed_c10d._get_default_group()
+    device, bound = group.bound_device_id, default.bound_device_id
+    default.bound_device_id = None  # or the copy would be split from a dead communicator
+    try:
+        copy, _ = distributed_c10d._new_process_group_helper(
+            group.size(),
+            group.rank(),
+            torch.distributed.get_process_group_ranks(group),
+            torch.distributed.get_backend(group),
+            distributed_c10d._get_default_store(),
+            group_name=group.group_name + suffix,
+            timeout=timeout,
+            device_id=device,
+        )
+    finally:
+        default.bound_device_id = bound
+    return copy
 
 
 def before_default_group(action: Callable[[int, int], bool]) -> None:
@@ -238,6 +271,19 @@ def wrap_query(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
     torch._dynamo.variables.torch.constant_fold_functions[getattr(module, name)] = None
 
 
+def wrap_set_timeout(wrapper: Callable[..., Any]) -> None:
+    if public := getattr(torch.distributed, "set_timeout", None):  # from torch 2.14
+        wrap_everywhere(public, wrapper)
+    else:
+        wrap(distributed_c10d, "_set_pg_timeout", wrapper)
+
+
+def wrap_device_index(wrapper: Callable[..., int]) -> None:
+    """What `set_device` and the other functions that take a GPU read its number with."""
+    for module in torch.cuda, torch.cuda.memory, torch.accelerator:
+        wrap(module, "_get_device_index", wrapper)
+
+
 def wrap_single_tensor_collectives(wrapper: Callable[..., Any]) -> None:
     """The group's methods behind all_gather_into_tensor and reduce_scatter_tensor."""
     names = {
@@ -261,4 +307,5 @@ wrap_new_group = functools.partial(wrap, distributed_c10d, "_new_group_with_tag"
 wrap_group_factory = functools.partial(wrap, distributed_c10d, "_new_process_group_helper")
 wrap_batch_start = functools.partial(wrap, torch.distributed.ProcessGroup, "_start_coalescing")
 wrap_batch_end = functools.partial(wrap, torch.distributed.ProcessGroup, "_end_coalescing")
+wrap_get_backend = functools.partial(wrap, torch.distributed.ProcessGroup, "_get_backend")
 wrap_future_wait = functools.partial(wrap, _C.Future, "wait")

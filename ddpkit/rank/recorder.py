@@ -27,7 +27,7 @@ from ddpkit.journal import ring
 from ddpkit.journal.clock import Clock
 from ddpkit.journal.history import History
 from ddpkit.rank import frames, internals, signals
-from ddpkit.rank.calls import completion
+from ddpkit.rank.calls import completion, events
 from ddpkit.rank.calls.batches import Batches
 from ddpkit.rank.calls.groups import Groups, NoSuchRankError
 from ddpkit.rank.calls.ledger import Call, Ledger
@@ -71,6 +71,7 @@ class Recorder:
         self._writing = threading.Lock()
         self._stopped = False
         self._complained = False
+        self._has_seen_capture = False
         self._backend: str | None = None
 
         memory = mmap.mmap(-1, ring.SIZE, flags=mmap.MAP_PRIVATE)
@@ -96,8 +97,11 @@ class Recorder:
             with self._harmlessly(), contextlib.suppress(NoSuchRankError), self._lock:
                 if not self._backend and dist.is_initialized():
                     self._backend = str(dist.get_backend())
-                stream = completion.stream_of(op, args) if keyset.has(internals.CUDA_KEY) else None
-                call = self._reader.read(op, args, self._reader.origins.current(), stream)
+                stream = completion.stream_of(op, args)
+                if stream is not None and torch.cuda.is_current_stream_capturing():
+                    self._has_seen_capture = True  # it runs only at a replay, which passes no tap
+                else:
+                    call = self._reader.read(op, args, self._reader.origins.current(), stream)
         if call is None or (stream is not None and self._batches.join(call, stream)):
             return launch()
         return self._pass_on([call], stream, launch, op)
@@ -137,7 +141,10 @@ class Recorder:
         if is_gloos and work is not None and completion.future_of(work) is None:
             work = completion.NotedWork(work)
             result = (result[0], work.boxed()) if isinstance(result, tuple) else work.boxed()
-        is_done = completion.on_host(work) if stream is None else completion.on_device(work, stream)
+        if stream is None:
+            is_done = completion.on_host(work)
+        else:
+            is_done = completion.on_device(calls[0], work, stream)
         self._watched.update(dict.fromkeys(calls, is_done))
         return result
 
@@ -197,6 +204,7 @@ class Recorder:
             with self._harmlessly():
                 self._write(exiting=True)
             self._groups.let_go()
+            events.stop()
 
     def _write(self, exiting: bool = False) -> None:
         # A disk that hangs must not keep the job from exiting.
@@ -245,6 +253,7 @@ class Recorder:
             stack=stack,
             collectives=calls,
             last_seq=dict(self._history.last_seq),
+            uses_cuda_graphs=self._has_seen_capture,
         )
         if exiting and (error := getattr(sys, "last_value", None)):
             failed = [call.id for call in calls if call.state == "failed"]

@@ -86,6 +86,7 @@ class Collective:
     context: int | None = None  # a digest of its lines and loop passes, equal on ranks in step
     blocking: bool = False  # known to be waited for at once
     stream: int | None = None  # on a GPU, the caller's; a blocking call holds up the later ones
+    on_cpu: bool = False  # its group is NCCL's, and its tensors are not on a GPU
     batch: int | None = None  # shared by the calls that NCCL launched together
 
     issued_at: float | None = None
@@ -113,6 +114,11 @@ class Collective:
         return self.timeout is not None and (self.waited or 0) >= 0.99 * self.timeout
 
     @property
+    def holds_up_stream(self) -> bool:
+        """It is on a GPU, and its caller's stream is known to wait for it, as for DDP's buckets."""
+        return self.stream is not None and (self.blocking or self.iteration is not None)
+
+    @property
     def point_to_point(self) -> bool:
         return self.op in ("send", "recv")
 
@@ -120,7 +126,8 @@ class Collective:
     def signature(self) -> tuple[object, ...]:
         """What the calls that pair up must have in common."""
         op = "send" if self.point_to_point else self.op
-        return (op, self.sizes, self.dtype, self.reduce_op, self.root, self.members, self.port)
+        tensors = (self.sizes, self.dtype, self.on_cpu)
+        return (op, *tensors, self.reduce_op, self.root, self.members, self.port)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -176,6 +183,7 @@ class RankSnapshot:
     collectives: tuple[Collective, ...] = ()  # all unfinished and the latest finished, by id
     dropped: int = 0  # older finished calls that are no longer kept
     last_seq: Mapping[str, int] = field(default_factory=dict)  # last issued, by group
+    uses_cuda_graphs: bool = False  # it has captured a call in one, and those are not on record
     spans: tuple[Span, ...] = ()
     paths: tuple[Path, ...] = ()  # around a finding, oldest first
 

@@ -24,6 +24,7 @@ class Fork:
 
     world_size: int
     backend: str
+    gpus: int  # that NCCL can use. If there are more ranks, they share them
     mode: Literal["guard", "observe"]
     find_causes: bool
     raises_timeouts: bool  # in a program that catches them
@@ -44,7 +45,7 @@ class ProcessEvent:
 
 # To a rank.
 
-CancelPhase = Literal["freeze", "unwind", "realign", "thaw"]
+CancelPhase = Literal["freeze", "unwind", "abort", "realign", "thaw"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +154,17 @@ class Assign:
 class Cancel:
     """One phase of a cancel. Every rank must finish it before any rank starts the next."""
 
-    phase: CancelPhase
+    phase: CancelPhase  # "abort" takes the place of "unwind" when a GPU has calls
+    seconds: float  # how long the rank may take
+
+
+@dataclass(frozen=True)
+class Rebuild:
+    """After an abort: connect the groups anew, and go on from these numbers."""
+
+    attempt: int
+    last_seq: dict[str, int]  # by group
+    turns: dict[tuple[str, int, int], int]  # by group, sender and receiver
 
 
 @dataclass(frozen=True)
@@ -175,7 +186,7 @@ class Introspect:
     detail: int = 0
 
 
-Question = Locate | Evaluate | Assign | Introspect | Cancel | RaiseTimeout
+Question = Locate | Evaluate | Assign | Introspect | Cancel | Rebuild | RaiseTimeout
 
 
 @dataclass(frozen=True)
@@ -254,6 +265,11 @@ class Remark:
     text: str
     site: Site | None = None
     changes_path: bool = False  # the CPU swap made the program take another path
+
+
+@dataclass(frozen=True)
+class Captured:
+    """The rank has captured a collective in a CUDA graph."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ def _size(call: Collective) -> str:
 _ARGUMENTS: list[tuple[Callable[[Collective], str], str]] = [
     (_size, _SAME_SIZE),
     (lambda call: f"dtype {call.dtype}", f"cast to one dtype before the call. {lessons.SHAPES}"),
+    (
+        lambda call: f"tensors on {'the CPU' if call.on_cpu else 'a GPU'}",
+        "move the tensors to the rank's GPU on every rank.",
+    ),
     (lambda call: f"op {call.reduce_op}", f"pass the same op on every rank. {lessons.SHAPES}"),
     (lambda call: f"root {call.root}", f"name the same src or dst on all ranks. {lessons.SHAPES}"),
     (lambda call: f"port {call.port}", "meet at one port."),

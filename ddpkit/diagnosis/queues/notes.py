@@ -11,11 +11,17 @@ def notes_on(waits: Waits, any_finding: bool) -> list[str]:
     trace = waits.trace
     if trace.origin == "dump":
         return [_describe_dumps(waits, any_finding)]
+    notes = list(trace.notes)
+    if capturing := [rank.rank for rank in trace.ranks if rank.uses_cuda_graphs]:
+        notes.append(
+            f"{name_many(capturing).capitalize()} captured collectives in a CUDA graph. Those "
+            "calls and their replays are not seen, and neither are calls on symmetric memory."
+        )
     if any_finding:
-        return list(trace.notes)
+        return notes
     if trace.recorded:
-        return [*trace.notes, "No rank had been waiting for more than a moment when it last wrote."]
-    return [*trace.notes, *who_waits(waits)]
+        return [*notes, "No rank had been waiting for more than a moment when it last wrote."]
+    return [*notes, *who_waits(waits)]
 
 
 def who_waits(waits: Waits) -> list[str]:
@@ -33,7 +39,8 @@ def who_waits(waits: Waits) -> list[str]:
             if waits.ranks[call.rank].state == "waiting":
                 who = f"{name_ranks(ranks, 'waits', 'wait')} in"
             else:
-                who = f"{name_ranks(ranks)} left unfinished an async"
+                kind = "a queued" if call.blocking else "an async"
+                who = f"{name_ranks(ranks)} left unfinished {kind}"
             sentences.append(
                 f"{who} {describe(call)} ({place(call)}), which needs {name_ranks(absent)} "
                 f"({', '.join(states)})."

@@ -19,6 +19,9 @@ def as_devices_run_them(
     ranks: Sequence[RankSnapshot], groups: Mapping[str, tuple[int, ...]], since: float | None
 ) -> Sequence[RankSnapshot]:
     """The ranks, less the calls that their devices cannot reach or have done their part of."""
+    if any(map(_left_to_device, ranks)):
+        pairing = Pairing(ranks, groups, since)
+        ranks = [_waiting_on_device(pairing, rank) for rank in ranks]
     queued = [call for rank in ranks for call in _on_device(rank)]
     if not queued:
         return ranks
@@ -56,6 +59,21 @@ def earlier_in_other_queues(pairing: Pairing, side: Side) -> list[str]:
                     "Every rank must make the calls of all groups in one order."
                 ]
     return []
+
+
+def _left_to_device(rank: RankSnapshot) -> list[Collective]:
+    """The calls that a rank's GPU still waits for, now that its host has come to its end."""
+    queue = rank.queue if rank.state == "idle" else ()
+    return [call for call in queue if call.holds_up_stream]
+
+
+def _waiting_on_device(pairing: Pairing, rank: RankSnapshot) -> RankSnapshot:
+    """Such a rank waits, if a rank that one of those calls needs has come to its end too."""
+    for call in _left_to_device(rank):
+        if any(pairing.ranks[other].state == "idle" for other in pairing.need(call).absent):
+            cell = max(rank.finished_cells, default=None)
+            return replace(rank, state="waiting", awaiting=(call.id,), inferred=True, cell=cell)
+    return rank
 
 
 def _on_device(rank: RankSnapshot) -> list[Collective]:

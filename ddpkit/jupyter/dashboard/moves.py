@@ -114,7 +114,7 @@ TOOLBAR = {
         Move("Run to divergence", "world.run_to_divergence()", _run_to_divergence, _cannot_step),
         Move("Pause", "world.pause()", lambda s, _: s.world.pause(wait=False), _cannot_pause),
         Move("Rewind", "world.rewind()", _rewind, _cannot_rewind),
-        Move("Cancel", "world.cancel()", lambda source, _: source.world.cancel(), _cannot_cancel),
+        Move("Cancel", "world.cancel()", lambda s, _: s.world._cancel(), _cannot_cancel),
         Move("Restart", "world.restart()", lambda source, _: source.world._restart(wait=False)),
     )
 }

@@ -4,6 +4,7 @@ Each member passes the tap, but nothing is launched until the batch ends, outsid
 Only that end has a Work, so the members are recorded then, and finish with it.
 """
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable
@@ -52,7 +53,13 @@ class Batches:
     def end_abandoned(self) -> None:
         """Code that is unwound leaves its batch open, and that would swallow every later call."""
         if batch := self._open.get(threading.get_ident()):
-            internals.end_batch(batch.group, batch.device)
+            with contextlib.suppress(RuntimeError):  # its group may have been aborted
+                internals.end_batch(batch.group, batch.device)
+
+    def forget_members(self) -> None:
+        """After an abort, the calls of a batch that is still open will never run."""
+        for batch in self._open.values():
+            batch.calls, batch.stream = [], None
 
     def _start(self, original: Callable[..., None], group: Any, device: Any) -> None:
         original(group, device)

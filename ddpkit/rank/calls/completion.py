@@ -1,5 +1,6 @@
 """Telling whether a call that was passed straight on has finished."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,6 +9,10 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from ddpkit.rank import internals
+from ddpkit.rank.calls import events
+from ddpkit.rank.calls.groups import Group
+from ddpkit.rank.calls.ledger import Call
 from ddpkit.rank.calls.operators import Operator, tensors
 from ddpkit.rank.signals import is_from_signal
 
@@ -16,32 +21,64 @@ IsDone = Callable[[], bool]
 
 _SUCCESS = 0  # of torch's WorkResult
 _MOST_SHELLS = 8192
+_unawaited: set[int] = set()  # the ids of Works
 
 
-def stream_of(op: Operator, args: tuple[Any, ...]) -> torch.cuda.Stream:
-    """By the call's own device: asking for another would put a context on that GPU."""
-    first = next(tensor for side in args[: op.group_at] for tensor in tensors(side))
-    return torch.cuda.current_stream(first.device)
+def stream_of(op: Operator, args: tuple[Any, ...]) -> torch.cuda.Stream | None:
+    """None on the CPU. It asks by the call's own device: another would get a context by that."""
+    for side in args[: op.group_at]:
+        for tensor in tensors(side):
+            return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+    return None
 
 
-def on_device(work: Any, stream: torch.cuda.Stream) -> IsDone:
+def on_device(call: Call, work: Any, stream: torch.cuda.Stream) -> IsDone:
     """For a call that has just been queued. Its own future only says that it has been."""
-    if work is None:  # a synchronous call runs on the caller's stream
-        event = stream.record_event()
-
-        def has_passed() -> bool:
-            with torch.cuda.device(stream.device):
-                return bool(event.query())
-
-        return has_passed
-    try:
-        result = work.get_future_result()
-    except RuntimeError as error:  # gloo takes GPU tensors too
-        if is_from_signal(error):
-            raise
+    about = call.description
+    if not about.group.on_nccl:  # gloo takes GPU tensors too
         return on_host(work)
-    # The watchdog also resolves it for a call that timed out, which the device has not finished.
-    return lambda: result.done() and int(result.value()) == _SUCCESS
+    if work is None or (about.on_callers_stream and not call.batch):
+        return _once_reached(stream)
+    if not about.group.blocking_wait:
+        result = work.get_future_result()
+        # The watchdog also resolves it for a call that timed out, which the GPU has not finished.
+        return lambda: result.done() and int(result.value()) == _SUCCESS
+
+    # Under blocking wait there is no watchdog, and `is_completed` would ask with the GIL held.
+    if about.point_to_point or call.batch:
+        return _once_waited_for(work)
+    follower = _follower(about.group, stream.device)
+    with torch.cuda.stream(follower):
+        work.get_future().wait()  # it holds up the current stream, and not the host
+    return _once_reached(follower)
+
+
+def _once_reached(stream: torch.cuda.Stream) -> IsDone:
+    reached = events.when_reached(stream)
+    return lambda: reached.done() and reached.result() is None
+
+
+@functools.lru_cache(maxsize=32)
+def _follower(group: Group, device: torch.device) -> torch.cuda.Stream:
+    """A stream that does nothing but wait for one group's calls."""
+    return torch.cuda.Stream(device)
+
+
+def _once_waited_for(work: dist.Work) -> IsDone:
+    """A send has no tensor in its future to follow, but a blocking wait returns only at its end."""
+    _note_waits()
+    _unawaited.add(id(work))
+    return lambda: id(work) not in _unawaited
+
+
+@functools.cache
+def _note_waits() -> None:
+    def wait(original: Callable[..., bool], work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        succeeded = original(work, *args, **kwargs)
+        _unawaited.discard(id(work))
+        return succeeded
+
+    internals.wrap(dist.Work, "wait", wait)
 
 
 def on_host(work: Any) -> IsDone:

@@ -16,6 +16,7 @@ from ddpkit.trace import DEFAULT_GROUP, GROUP_CREATION
 
 # The timeout is ddpkit's own clock, so torch's must never fire. Its milliseconds fit an int32.
 NEVER = timedelta(days=20)
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")  # the first that is set counts
 
 
 class NoSuchRankError(RuntimeError):
@@ -28,6 +29,8 @@ class Group:
     members: tuple[int, ...]
     index: int  # this rank's place among the members
     timeout: float | None = None  # the one that the user gave it
+    on_nccl: bool = False
+    blocking_wait: bool = False  # NCCL then has no watchdog
 
     def global_rank(self, group_rank: int) -> int:
         if not 0 <= group_rank < len(self.members):
@@ -47,8 +50,11 @@ class Groups:
         # joins gloo's threads with the GIL held, while they may need it to free a tapped tensor.
         self._known: dict[tuple[Any, bool], Group] = {}
         self._timeouts: dict[str, float] = {}
+        self._blocking_waits: dict[str, bool] = {}
         self._default_groups = 0
         internals.wrap_group_factory(self._create)
+        internals.wrap_everywhere(dist.split_group, self._split)
+        internals.wrap_set_timeout(self._set_timeout)
 
     def of(self, process_group: Any, on_gpu: bool) -> Group | None:
         """None for a group that was built by hand, because nothing says which ranks it holds."""
@@ -60,11 +66,16 @@ class Groups:
         self._known = {key: each for key, each in self._known.items() if _is_in_use(key[0])}
         members = tuple(dist.get_process_group_ranks(listed))
         name = _name(listed, self._default_groups)
-        mixed = backends.is_mixed(dist.get_backend_config(listed))
-        if listed is not process_group or (mixed and not on_gpu):
-            name += ":cpu"
-        timeout = self._timeouts.get(listed.group_name)
-        group = Group(name, members, members.index(self._rank), timeout)
+        config = dist.get_backend_config(listed)
+        cpu_side = listed is not process_group or (backends.is_mixed(config) and not on_gpu)
+        group = Group(
+            f"{name}:cpu" if cpu_side else name,
+            members,
+            members.index(self._rank),
+            self._timeouts.get(listed.group_name),
+            on_nccl="nccl" in config and not cpu_side,
+            blocking_wait=self._blocking_waits.get(listed.group_name, _is_blocking_wait_set()),
+        )
         self._known[process_group, on_gpu] = group
         return group
 
@@ -76,13 +87,39 @@ class Groups:
         call = inspect.signature(original).bind(*args, **kwargs)
         self._default_groups += not dist.is_initialized()
         timeout = call.arguments.get("timeout")
-        if isinstance(timeout, timedelta):
-            if timeout != NEVER:
-                self._timeouts[call.arguments["group_name"]] = timeout.total_seconds()
-            if self._in_a_world:
-                call.arguments["timeout"] = NEVER
+        self._note(call.arguments["group_name"], timeout)
+        if self._in_a_world and isinstance(timeout, timedelta):
+            call.arguments["timeout"] = NEVER
         with _threads_that_wait_their_turn() if self._in_a_world else contextlib.nullcontext():
             return original(*call.args, **call.kwargs)
+
+    def _split(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """`split_group` makes its group in C++, and not in the factory."""
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        timeout = given.get("timeout")
+        if self._in_a_world and isinstance(timeout, timedelta | None):
+            given["timeout"] = NEVER
+        if isinstance(group := original(**given), dist.ProcessGroup):
+            self._note(group.group_name, timeout)
+        return group
+
+    def _set_timeout(self, original: Callable[..., None], timeout: Any, group: Any = None) -> None:
+        original(NEVER if self._in_a_world and isinstance(timeout, timedelta) else timeout, group)
+        changed = group or dist.group.WORLD
+        if isinstance(changed, dist.ProcessGroup):
+            self._timeouts[changed.group_name] = timeout.total_seconds()
+            self._known = {key: each for key, each in self._known.items() if key[0] is not changed}
+
+    def _note(self, group_name: str, timeout: object) -> None:
+        """Keep what a new group was made with."""
+        self._blocking_waits[group_name] = _is_blocking_wait_set()
+        if isinstance(timeout, timedelta) and timeout != NEVER:
+            self._timeouts[group_name] = timeout.total_seconds()
+
+
+def _is_blocking_wait_set() -> bool:
+    value = next((os.environ[name] for name in _BLOCKING_WAIT if name in os.environ), "")
+    return value.lower() in ("1", "y", "yes", "t", "true")
 
 
 @contextlib.contextmanager

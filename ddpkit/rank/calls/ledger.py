@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,7 @@ class Description:
     fields: dict[str, Any]
     peer: int = -1
     note: int = 0
+    on_callers_stream: bool = False  # NCCL runs it there, and not on its group's stream
 
     @cached_property
     def point_to_point(self) -> bool:
@@ -171,7 +172,7 @@ class Ledger:
         self._close(call, FAILED if error else FINISHED)
 
     def cancel(self, call: Call) -> None:
-        """Take back a held call, and its number with it."""
+        """Take back a held or aborted call, and its number with it."""
         if call.seq:
             group = call.description.group.name
             self.last_seq[group] = min(self.last_seq[group], call.seq - 1)
@@ -179,6 +180,18 @@ class Ledger:
             self._turns[call.channel][call.tag] -= 1
         call.error = RuntimeError("this collective was cancelled by world.cancel()")
         self._close(call, CANCELLED)
+
+    def continue_from(
+        self, last_seq: Mapping[str, int], turns: Mapping[tuple[str, int, int], int], rank: int
+    ) -> None:
+        """Take over the numbers that all ranks go on from, after their groups were rebuilt."""
+        for group, seq in last_seq.items():
+            self.last_seq[group] = seq
+        for (group, sender, receiver), turn in turns.items():
+            if rank == sender:
+                self._turns["send", group, receiver][0] = turn
+            if rank == receiver:
+                self._turns["recv", group, sender][0] = turn
 
     def write(self, call: Call) -> None:
         self._journal.write_slot(

@@ -49,6 +49,10 @@ class Operator:
             return self.async_op_at < len(args) and not args[self.async_op_at]
         return not self.returns or internals.callers_variable("async_op") is False
 
+    def runs_on_callers_stream(self, args: tuple[Any, ...]) -> bool:
+        """From torch 2.8, an op is told that it is synchronous, and NCCL then runs it there."""
+        return self.async_op_at is not None and self.is_synchronous(args)
+
     def fingerprint(self, args: tuple[Any, ...]) -> list[object]:
         """All that `read` depends on, in a form that is cheap to take and to hash."""
         parts: list[object] = []

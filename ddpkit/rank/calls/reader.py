@@ -71,6 +71,7 @@ class CallReader:
             if len(self._descriptions) >= _MOST_CACHED:
                 self._descriptions.clear()
             fields = {"issuer": issuer, "blocking": blocking, "stream": lane}
+            fields["on_cpu"] = group.on_nccl and stream is None
             description = self._descriptions[key] = self._read_new(op, args, group, origin, fields)
         return Call(description, None, blocking, description.peer, visit, iteration)
 
@@ -90,11 +91,12 @@ class CallReader:
     ) -> Description:
         named = op.named(args)
         fields |= op.fields(op.read(args, named), group)
-        if fields["stream"] is not None and fields["tag"]:
+        if fields["stream"] is not None and group.on_nccl and fields["tag"]:
             fields["tag"] = 0  # NCCL ignores tags
         if op.name == "monitored_barrier" and named["timeout"] / 1000 > NEAR_DEADLINE:
             fields["timeout"] = named["timeout"] / 1000
         description = self.describe(group, origin, fields)
+        description.on_callers_stream = op.runs_on_callers_stream(args)
         if (peer := named.get("dst", named.get("src"))) is not None:
             description.peer = group.global_rank(peer)
         return description

@@ -17,15 +17,18 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from ddpkit.rank import bugs, frames, internals
+from ddpkit.rank import bugs, frames
 from ddpkit.rank.cpu.host import Host
 from ddpkit.rank.cpu.lightning import match_lightning_devices
 from ddpkit.rank.cpu.swap import swap_cuda_for_cpu
 from ddpkit.rank.failures import describe_error
+from ddpkit.rank.gpu.devices import CurrentDevice
+from ddpkit.rank.gpu.groups import NcclGroups
 from ddpkit.rank.guard.lookahead import Lookahead
 from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.paths import probes
 from ddpkit.rank.process import local_rank
+from ddpkit.rank.process.cancelling import Canceller
 from ddpkit.rank.process.cells import Cells
 from ddpkit.rank.process.rendezvous import Rendezvous
 from ddpkit.rank.process.script import count_backward_passes
@@ -37,6 +40,7 @@ from ddpkit.rank.stepping.stepper import Stepper
 from ddpkit.rank.tap.kernel import EVAL_THREAD, Tap
 from ddpkit.rank.tap.launcher import CallLauncher
 from ddpkit.trace import Span, user_site
+from ddpkit.trace.words import count
 from ddpkit.wire import framing
 from ddpkit.wire import messages as m
 
@@ -46,7 +50,6 @@ _INTERRUPT = signal.SIGRTMIN + 8 if sys.platform == "linux" else signal.SIGUSR2
 _PAUSE_GRACE = 0.25
 # Time for `finally` blocks to run, before a cell that swallowed the cancel gets another.
 _CANCEL_AGAIN = 0.3
-_CANCEL_TIMEOUT = 2.0
 _MOST_PUT_OFF = 5  # signals in a row, for a context manager to finish entering or leaving
 
 
@@ -57,13 +60,21 @@ class Agent:
         self, world: m.Fork, rank: int, status: Status, peers: PeerChannel, cells: Cells
     ) -> None:
         self._status = status
-        self._peers = peers
         self._cells = cells
         self._on_cpu = world.backend == "gloo"
         self._launcher = CallLauncher(status, peers, world.mode == "guard", world.raises_timeouts)
-        self._lookahead = Lookahead(status, peers)
-        self._stepper = Stepper(status, self._launcher.ledger, self._lookahead)
-        self._tap = Tap(rank, world.world_size, self._launcher, self._stepper, world.find_causes)
+        self._shared_gpus = 0 if self._on_cpu or world.gpus >= world.world_size else world.gpus
+        self._device = None if self._on_cpu else CurrentDevice()
+        lookahead = Lookahead(status, peers)
+        self._stepper = Stepper(status, self._launcher.ledger, lookahead)
+        nccl_groups = None if self._on_cpu else NcclGroups(spawned=world.join)
+        self._tap = Tap(
+            rank, world.world_size, self._launcher, self._stepper, world.find_causes, nccl_groups
+        )
+        unwind = partial(self._interrupt_while, lambda: status.cancelling)
+        self._canceller = Canceller(
+            self._launcher, peers, lookahead, self._tap, lambda: self._busy, unwind
+        )
         self._runs: queue.SimpleQueue[m.Run] = queue.SimpleQueue()
         self._spawner: Spawner | None = None
         self._is_swapped = False
@@ -137,6 +148,9 @@ class Agent:
         status = self._status
         Rendezvous(status, self._tap)
         sys.argv = list(script.argv)
+        if self._shared_gpus:
+            gpus = count(self._shared_gpus, "GPU")
+            self._remark(f"The ranks shared {gpus}, so NCCL ran over sockets, as between hosts.")
         if script.pass_local_rank:
             local_rank.pass_local_rank(status.rank)
         elif status.rank and not script.spawned:  # a default of 0 is right on rank 0
@@ -192,10 +206,10 @@ class Agent:
                 call = calls[self._status.rank]
                 raised = self._launcher.raise_timeout(call, seconds, early)
                 self._status.tell(m.Answer(ask_id, raised))
-            case m.Ask(ask_id, m.Cancel(phase)):
-                bugs.start_thread(self._status, "cancel", self._answer_cancel, ask_id, phase)
+            case m.Ask(ask_id, m.Cancel() as cancel):
+                bugs.start_thread(self._status, "cancel", self._answer_cancel, ask_id, cancel)
             case m.Ask(ask_id, question):
-                name = "assign" if isinstance(question, m.Assign) else EVAL_THREAD
+                name = {m.Assign: "assign", m.Rebuild: "cancel"}.get(type(question), EVAL_THREAD)
                 bugs.start_thread(self._status, name, self._answer, ask_id, question)
         if isinstance(command, m.Advance | m.Plant):
             self._interrupt_while(lambda: self._stepper.needs_tracer)
@@ -203,12 +217,18 @@ class Agent:
     def _cell_frame(self) -> FrameType | None:
         return frames.main_frame() if self._busy else None
 
-    def _answer(self, ask_id: int, question: m.Evaluate | m.Assign | m.Introspect) -> None:
+    def _answer(
+        self, ask_id: int, question: m.Evaluate | m.Assign | m.Introspect | m.Rebuild
+    ) -> None:
         frame = frames.user_frame(self._cell_frame())
         value: object = None
         try:
+            if self._device:
+                self._device.adopt()
             if isinstance(question, m.Evaluate):
                 value = self._cells.evaluate(question, frame)
+            elif isinstance(question, m.Rebuild):
+                value = self._canceller.rebuild(question)
             elif isinstance(question, m.Introspect):
                 value = self._cells.introspect(question)
             else:
@@ -218,37 +238,8 @@ class Agent:
         else:
             self._status.tell(m.Answer(ask_id, value))
 
-    def _answer_cancel(self, ask_id: int, phase: m.CancelPhase) -> None:
-        with self._status.lock:
-            completed = self._cancel(phase)
-        self._status.tell(m.Answer(ask_id, completed))
-
-    def _cancel(self, phase: m.CancelPhase) -> bool:
-        """Carry out one phase of a cancel, and say whether that succeeded."""
-        status, launcher = self._status, self._launcher
-        if phase == "freeze":
-            launcher.guard.frozen = True
-            return status.changed.wait_for(lambda: self._peers.is_flushed, _CANCEL_TIMEOUT)
-        if phase == "unwind":
-            status.cancelling = True
-            records = [call.description.record for call in launcher.cancel_held()]
-            # A rank does not wait for a group that it is not in, so torch has counted those.
-            internals.forget_groups_created(
-                sum(record.op == "new_group" and not record.blocking for record in records)
-            )
-            status.changed.notify_all()
-            self._interrupt_while(lambda: status.cancelling)
-            return status.changed.wait_for(
-                lambda: not self._busy and not launcher.ledger.unfinished, _CANCEL_TIMEOUT
-            )
-        if phase == "realign":
-            self._lookahead.forget()
-            self._tap.models.reset()
-            status.cancelling = False
-        if not status.cancelling:
-            launcher.guard.thaw()
-        status.changed.notify_all()
-        return True
+    def _answer_cancel(self, ask_id: int, cancel: m.Cancel) -> None:
+        self._status.tell(m.Answer(ask_id, self._canceller.carry_out(cancel)))
 
     def _interrupt_while(self, while_: Callable[[], bool], after: float = 0) -> None:
         """Signal the cell's thread until it responds. A signal also ends `time.sleep`."""

@@ -40,6 +40,7 @@ class Rendezvous:
         internals.wrap_everywhere(dist.init_process_group, self._join)
         internals.wrap_everywhere(dist.destroy_process_group, self._leave)
         internals.wrap_new_group(self._new_group)
+        internals.wrap_everywhere(dist.split_group, self._new_group)
 
     def _join(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if dist.is_initialized() or not self._status.in_rank_process:
@@ -89,4 +90,4 @@ class Rendezvous:
 
 def _default_timeout(backend: str | None) -> timedelta:
     """By the back end that the script asked for, whichever it gets."""
-    return NCCL_TIMEOUT if str(backend).lower() == "nccl" else dist.default_pg_timeout
+    return NCCL_TIMEOUT if str(backend).lower().startswith("nccl") else dist.default_pg_timeout

@@ -16,6 +16,7 @@ from ddpkit.journal import ring
 from ddpkit.rank import bugs, internals
 from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.cpu import sync_batch_norm
+from ddpkit.rank.gpu.devices import share_gpus
 from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.paths.loading import Loader, hide_probes_from_compiler
 from ddpkit.rank.process.agent import Agent
@@ -49,10 +50,11 @@ def hide_from_compiler() -> None:
 def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) -> NoReturn:
     streams = Streams(descriptors.stdout, descriptors.stderr, descriptors.displays, world.join)
     _enter_environment(world, rank, scratch)
-    device = torch.device("cuda", rank) if world.backend == "nccl" else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    else:
+    on_gpu = world.backend == "nccl"
+    device = torch.device("cuda", rank % world.gpus) if on_gpu else torch.device("cpu")
+    if on_gpu and world.gpus < world.world_size:
+        share_gpus(rank)
+    if world.join or not on_gpu:
         sync_batch_norm.enable_on_cpu()
 
     channel = socket.socket(fileno=descriptors.channel)
@@ -67,6 +69,8 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
         _store = _serve_store(world.port, descriptors.listener)  # while this frame lives
     if world.join:
         cells.start_shell()
+        if on_gpu:  # a script starts CUDA itself, so that it makes the mistakes that it would make
+            torch.cuda.set_device(device)
         dist.init_process_group(world.backend, timeout=NEVER)
     status.tell(Ended(cell=0))
     with bugs.reporting(status):
@@ -101,7 +105,8 @@ def _enter_environment(world: Fork, rank: int, scratch: str) -> None:
         TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
         TORCH_NCCL_ENABLE_MONITORING="0",
     )
-    os.environ.pop("TORCH_NCCL_BLOCKING_WAIT", None)
+    # Or NCCL would connect at each algorithm's first use, which blocks where no abort reaches.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     os.chdir(world.cwd)
     sys.path[:] = world.sys_path
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -44,19 +44,23 @@ class DeviceWatcher:
                 bugs.start_thread(self._launcher.status, "gpu", self._poll)
         try:
             result = launch()
-            is_done = completion.on_device(work_in(result), stream)
+            is_done = completion.on_device(calls[0], work_in(result), stream)
         except Exception as error:
             self._finish(calls, error)
             raise
         with self._launcher.status.lock:
-            self._watched.update(dict.fromkeys(calls, is_done))
+            self._watched.update({call: is_done for call in calls if not call.done})
         return result  # untouched: it may hold a null Work
+
+    def cancel_all(self) -> None:
+        while self._watched:
+            self._launcher.ledger.cancel(self._watched.popitem()[0])
 
     def _finish(self, calls: list[Call], error: Exception | None = None) -> None:
         with self._launcher.status.lock:
             for call in calls:
                 self._launcher.finish(call, error)
-                del self._watched[call]
+                self._watched.pop(call, None)
 
     def _reap(self) -> None:
         for call, is_done in list(self._watched.items()):

@@ -5,7 +5,7 @@ Patching `dist.all_reduce` would miss DDP, whose reducer is C++.
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -25,6 +25,7 @@ from ddpkit.rank.calls.ledger import Call
 from ddpkit.rank.calls.operators import Operator
 from ddpkit.rank.calls.origin import Origin, acts_for_main, cell_frame
 from ddpkit.rank.calls.reader import CallReader
+from ddpkit.rank.gpu.groups import NcclGroups
 from ddpkit.rank.paths import probes
 from ddpkit.rank.paths.gradients import BackwardWatcher
 from ddpkit.rank.paths.locations import locate
@@ -34,9 +35,11 @@ from ddpkit.rank.tap.launcher import CallLauncher
 from ddpkit.rank.tap.work import DeferredWork, hand_over_real_work
 from ddpkit.trace import STARTUP
 from ddpkit.trace.issuers import Issuer
+from ddpkit.wire.messages import Captured
 
 EVAL_THREAD = "eval"
-_Caller = tuple[int, bool]  # the thread that issued a call, and whether in inference mode
+# The thread that issued a call, whether it was in inference mode, and whether the call is guarded.
+_Caller = tuple[int, bool, bool]
 
 
 class Tap:
@@ -49,7 +52,10 @@ class Tap:
         launcher: CallLauncher,
         stepper: Stepper,
         find_causes: bool,
+        nccl_groups: NcclGroups | None,
     ) -> None:
+        self.nccl_groups = nccl_groups
+        self._has_seen_capture = False
         self._rank = rank
         self._find_causes = find_causes
         self._backwards = BackwardWatcher() if find_causes else None
@@ -63,6 +69,7 @@ class Tap:
         self.wrappers = self._reader.origins.wrappers
         self._reader.intercept(self._kernel)
         internals.wrap_new_group(self._new_group)
+        internals.wrap_everywhere(dist.split_group, self._split_group)
         internals.wrap_join_handle(hand_over_real_work)
 
     def begin_cell(self) -> None:
@@ -71,6 +78,11 @@ class Tap:
         probes.begin_cell()
         if self._backwards:
             self._backwards.begin_cell()
+
+    def cancel_device_calls(self) -> None:
+        """Take back all that an abort is about to end. The caller holds the lock."""
+        self._devices.cancel_all()
+        self._batches.forget_members()
 
     def rendezvous(self, port: int | None, timeout: float) -> None:
         """Wait until every rank has called `init_process_group` for this port."""
@@ -99,10 +111,15 @@ class Tap:
         if thread != frames.MAIN_THREAD:
             _refuse_in_eval(op.name)
             args = args if acts_for_main() else backends.on_host_twin(args, op.group_at)
-        on_device = not launcher.guarded and keyset.has(internals.CUDA_KEY)
-        stream = completion.stream_of(op, args) if on_device else None
+        stream = None if launcher.guarded else completion.stream_of(op, args)
+        on_device, guarded, as_given = stream is not None, launcher.guarded, args
+        if self.nccl_groups:
+            guarded = not on_device and self.nccl_groups.takes_cpu_tensors(args[op.group_at])
+            args = self.nccl_groups.route(args, op.group_at, on_device)
+        if on_device and self._is_capturing():
+            return op.redispatch(keyset, *args)
         origin = self._reader.origins.current()
-        if (call := self._reader.read(op, args, origin, stream)) is None:
+        if (call := self._reader.read(op, as_given, origin, stream)) is None:
             return op.redispatch(keyset, *args)
         if not self._stepper.admit(call, mid_batch=on_device and self._batches.has_members):
             call.state = FINISHED
@@ -116,11 +133,11 @@ class Tap:
         if op.name == "monitored_barrier":
             return self._monitored_barrier(call, op.named(args)["timeout"] / 1000)
 
-        caller = (thread, torch.is_inference_mode_enabled())
+        caller = (thread, torch.is_inference_mode_enabled(), guarded)
         call.launch = partial(self._launch, op, keyset, args, call, caller)
         if call.blocking and internals.is_profiling():
             call.profiled_by = thread
-        launcher.submit(call)
+        launcher.submit(call, guarded)
         if call.blocking or call.error:
             launcher.wait(call)
         elif origin.issuer is Issuer.GRADIENT_BUCKET:
@@ -132,6 +149,13 @@ class Tap:
         if call.work is not None and (by_reducer or waited):
             return op.result(args, call.work.boxed())
         return op.result(args, DeferredWork(launcher, call).boxed())
+
+    def _is_capturing(self) -> bool:
+        """A call that goes into a CUDA graph does not run now, and its replays pass no tap."""
+        if (capturing := torch.cuda.is_current_stream_capturing()) and not self._has_seen_capture:
+            self._has_seen_capture = True
+            self._launcher.status.tell(Captured())
+        return capturing
 
     def _attach_path(self, call: Call, origin: Origin) -> None:
         """Give a call the path that led to it, and the digest that says whether it is in step."""
@@ -155,11 +179,11 @@ class Tap:
         caller: _Caller,
         peer: int,
     ) -> dist.Work | None:
-        thread, inference = caller
+        thread, inference, guarded = caller
         if peer >= 0 and op is self._reader.ops["recv_any_source_"]:
             source = call.description.group.members.index(peer)
             op, args = self._reader.ops["recv_"], (*args[:2], source, *args[2:])
-        if threading.get_ident() == thread and (call.blocking or not self._launcher.guarded):
+        if threading.get_ident() == thread and (call.blocking or not guarded):
             return op.work_in(op.redispatch(keyset, *args))
         # Its caller has moved on, so this thread's modes are not those of the call.
         with torch.inference_mode(inference), torch.no_grad():
@@ -173,25 +197,44 @@ class Tap:
     def _new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _refuse_in_eval("new_group")
         bound = inspect.signature(original).bind(*args, **kwargs)
-        bound.arguments["timeout"] = bound.arguments.get("timeout") or NEVER
-        everyone = self._groups.creation
+        timeout = bound.arguments["timeout"] = bound.arguments.get("timeout") or NEVER
         ranks = bound.arguments.get("ranks")
-        members = everyone.members if ranks is None else tuple(sorted(map(int, ranks)))
-        valid = len(set(members)) == len(members) and set(members) <= set(everyone.members)
-        if valid and dist.is_initialized() and not bound.arguments.get("use_local_synchronization"):
-            fields = {"op": "new_group", "members": members, "blocking": self._rank in members}
-            if isinstance(timeout := bound.arguments["timeout"], timedelta) and timeout != NEVER:
-                fields["timeout"] = timeout.total_seconds()
-            origin = self._reader.origins.current()
-            description = self._reader.describe(everyone, origin, fields)
-            call = Call(description, lambda _: None, blocking=False)
-            if not self._stepper.admit(call):
+        if dist.is_initialized() and not bound.arguments.get("use_local_synchronization"):
+            members = self._groups.creation.members if ranks is None else ranks
+            if not self._announce_group(members, timeout, internals.new_groups_are_splits()):
                 return dist.GroupMember.NON_GROUP_MEMBER  # skipped, so torch must not count it
-            self._attach_path(call, origin)
-            self._launcher.submit(call, guarded=True)
-            if self._rank in members:
-                self._launcher.wait(call)
         return original(*bound.args, **bound.kwargs)
+
+    def _split_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _refuse_in_eval("split_group")
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        of_everyone = dist.is_initialized() and given.get("parent_pg") in (None, dist.group.WORLD)
+        members = [rank for part in given.get("split_ranks") or () for rank in part]
+        announce = partial(self._announce_group, all_wait=True, via="split_group")
+        if of_everyone and members and not announce(members, given.get("timeout")):
+            return dist.GroupMember.NON_GROUP_MEMBER
+        return original(**given)
+
+    def _announce_group(
+        self, ranks: Iterable[int], timeout: object, all_wait: bool, **fields: object
+    ) -> bool:
+        """Have the members wait until every rank creates this group. False if a fault skips it."""
+        everyone, members = self._groups.creation, tuple(sorted(map(int, ranks)))
+        if len(set(members)) != len(members) or not set(members) <= set(everyone.members):
+            return True  # torch has the words for this
+        waits = all_wait or self._rank in members
+        fields |= {"op": "new_group", "members": members, "blocking": waits}
+        if isinstance(timeout, timedelta) and timeout != NEVER:
+            fields["timeout"] = timeout.total_seconds()
+        origin = self._reader.origins.current()
+        call = Call(self._reader.describe(everyone, origin, fields), lambda _: None, blocking=False)
+        if not self._stepper.admit(call):
+            return False
+        self._attach_path(call, origin)
+        self._launcher.submit(call, guarded=True)
+        if waits:
+            self._launcher.wait(call)
+        return True
 
 
 def _refuse_in_eval(op: str) -> None:

@@ -51,7 +51,7 @@ class CallLauncher:
         self.ledger.issue(call, started)
 
     def submit(self, call: Call, guarded: bool = False) -> None:
-        """Issue and launch. A call that moves no data can be `guarded` in either mode."""
+        """Issue and launch. A call can be `guarded` in either mode."""
         with self.status.lock:
             self.issue(call, started=not (guarded or self.guarded))
             if call.state == HELD:

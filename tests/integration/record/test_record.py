@@ -99,17 +99,6 @@ def test_the_rank_that_went_first_is_blamed_and_not_its_victims(tmp_path, case, 
     assert (finding_in(tmp_path).kind, finding_in(tmp_path).culprits) == (kind, [2])
 
 
-@pytest.mark.parametrize(
-    ("case", "kind"),
-    [("orders", "wait-cycle"), ("batch", "absent-rank"), ("watchdog", "absent-rank")],
-)
-def test_a_hang_on_a_back_end_like_nccl(tmp_path, case, kind):
-    job = JOB.with_name("gpu_like_job.py")
-    with two_nodes("-m", "ddpkit.record", "--dir", tmp_path, job, case):
-        eventually(lambda: (f := both_wait(tmp_path)) and f.kind == kind, deadline=120)
-    assert finding_in(tmp_path).culprits == [2]
-
-
 def test_a_healthy_job_has_no_finding(tmp_path):
     with recorded(tmp_path, "healthy") as agents:
         assert [agent.wait() for agent in agents] == [0, 0]

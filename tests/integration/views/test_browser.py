@@ -1,5 +1,6 @@
 """The dashboard, rank cells and the paste box in real JupyterLab, used as a user would."""
 
+import contextlib
 import re
 
 import pytest
@@ -163,8 +164,15 @@ for _ in trange(2 + rank, mininterval=0): dist.barrier()"""
     editor = lab.page.locator(".jp-Cell .cm-content").last
     editor.click()
     editor.press("Control+End")
-    editor.press("Tab")
-    expect(editor).to_contain_text("only_on_ranks")
+
+    def is_offered():  # JupyterLab drops an answer that takes over a second
+        editor.press("Tab")
+        with contextlib.suppress(AssertionError):
+            expect(lab.page.locator(".jp-Completer")).to_have_text("only_on_ranks", timeout=5000)
+            return True
+        return "only_on_ranks" in editor.inner_text()
+
+    eventually(is_offered, deadline=90)
 
 
 def test_the_paste_box_always_shows_the_latest_input(lab):

@@ -97,7 +97,8 @@ def test_one_rank_installs_for_all(kernel):
 def test_lines_in_a_verdict_stay_true(kernel, cell, branch, call):
     shown = kernel.ok(f"%%ranks\n{cell}")
     assert re.search(rf"{branch} \|  if rank: +<- here", shown)
-    assert re.search(rf"{call} \| +(%time )?dist.barrier\(\) +<- rank 0.*\n +\| +<- ranks 1,2", shown)
+    marks = r"<- rank 0.*\n +\| +<- ranks 1,2"
+    assert re.search(rf"{call} \| +(%time )?dist.barrier\(\) +{marks}", shown)
     assert "IPython" not in shown + kernel.ok("world.stacks()")
     kernel.ok("world.cancel()")
     assert kernel.ok("%%ranks\ndist.barrier()") == ""

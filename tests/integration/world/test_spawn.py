@@ -153,7 +153,7 @@ def test_a_killed_fork_server_is_replaced(world):
         ({"timeout": 0}, "positive number of seconds"),
         ({"timeout": "600"}, "positive number of seconds"),
         ({"backend": "nccl", "mode": "guard"}, "gloo only"),
-        ({"backend": "nccl", "world_size": 64}, 'one GPU for each rank.*backend="gloo"'),
+        ({"backend": "nccl", "world_size": 64}, 'NCCL needs a GPU.*backend="gloo"'),
     ],
 )
 def test_bad_settings_are_named(arguments, cause):

@@ -1,0 +1,1 @@
+"""What a rank of a world on NCCL needs besides the tap."""

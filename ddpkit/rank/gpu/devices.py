@@ -1,0 +1,90 @@
+"""Which GPU a rank uses, also when there are fewer GPUs than ranks."""
+
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddpkit.rank import frames, internals
+
+# NCCL refuses two ranks on one GPU unless it takes them for two hosts. It then uses sockets.
+_AS_SEPARATE_HOSTS = {
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_MNNVL_ENABLE": "0",
+}
+
+
+class CurrentDevice:
+    """Follows the GPU that the user's code has chosen, which CUDA keeps for each thread."""
+
+    def __init__(self) -> None:
+        self._index: int | None = None
+        internals.wrap(torch.cuda, "set_device", self._set)
+        for name in {"set_device_index", "set_device_idx"} & vars(torch.accelerator).keys():
+            internals.wrap(torch.accelerator, name, self._set)
+
+    def adopt(self) -> None:
+        """Give this thread that GPU too. If none has been chosen, CUDA is not started for that."""
+        if self._index is not None:
+            torch.cuda.set_device(self._index)
+
+    def _set(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if threading.get_ident() == frames.MAIN_THREAD and torch.cuda.is_initialized():
+            self._index = torch.cuda.current_device()
+
+
+def share_gpus(rank: int) -> None:
+    """Let several ranks use one GPU, and take each GPU's number modulo those that exist."""
+    os.environ.update(_AS_SEPARATE_HOSTS, NCCL_HOSTID=f"ddpkit-{rank}")
+    internals.wrap_device_index(lambda read, *args, **kwargs: _existing(read(*args, **kwargs)))
+    for name in internals.factory_names():
+        internals.wrap_factory(name, _placed)
+    for name in "to", "cuda":
+        internals.wrap_tensor_method(name, _moved)
+    internals.wrap_default_device(_moved)
+    internals.wrap(torch.serialization, "default_restore_location", _restored)
+    internals.wrap(DistributedDataParallel, "__init__", _with_existing)
+    internals.wrap_new_group(_with_existing)
+    for function in dist.init_process_group, dist.barrier:
+        internals.wrap_everywhere(function, _with_existing)
+
+
+def _existing(device: Any) -> Any:
+    """It counts only when it must, since a script may set CUDA_VISIBLE_DEVICES first."""
+    if isinstance(device, list):
+        return [_existing(each) for each in device]
+    if type(device) is int and device > 0:
+        return device % max(torch.cuda.device_count(), 1)
+    if isinstance(device, torch.device | str) and str(device).startswith("cuda:"):
+        return torch.device("cuda", _existing(torch.device(device).index))
+    return device
+
+
+def _placed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if "device" in kwargs:
+        kwargs["device"] = _existing(kwargs["device"])
+    return original(*args, **kwargs)
+
+
+def _moved(original: Callable[..., Any], what: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _placed(original, what, *map(_existing, args[:1]), *args[1:], **kwargs)
+
+
+def _restored(original: Callable[..., Any], storage: Any, location: str) -> Any:
+    return original(storage, str(_existing(location)))
+
+
+def _with_existing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    for name in call.arguments.keys() & {"device_id", "device_ids", "output_device"}:
+        call.arguments[name] = _existing(call.arguments[name])
+    return original(*call.args, **call.kwargs)

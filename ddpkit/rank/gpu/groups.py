@@ -1,0 +1,117 @@
+"""A rank's NCCL groups, and the other groups that carry some of their calls.
+
+The user's variables, meshes and DDP models keep the group objects that they were made with. Every
+call passes the tap, which hands it on to another group in two cases:
+
+- A tensor on the CPU, which NCCL refuses, goes to a gloo twin. Only a spawned world has twins.
+- After `abort`, which is final for a communicator, calls go to the copy that `rebuild` made.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddpkit.rank import internals
+from ddpkit.rank.calls.groups import NEVER
+
+
+class NcclGroups:
+    def __init__(self, spawned: bool) -> None:
+        """A script's groups stay as it makes them, so that it behaves as under torchrun."""
+        self._spawned = spawned
+        self._carriers: dict[Any, Any] = {}  # by the user's group, in the order of creation
+        self._twins: dict[Any, Any] = {}
+        self._batches: dict[tuple[int, Any], Any] = {}  # their carriers, by thread and group
+        self._rebuilding = threading.Lock()
+        self._rebuilder: int | None = None
+        internals.wrap_group_factory(self._create)
+        internals.wrap_everywhere(dist.split_group, self._split)
+        # These reach the back end without passing the dispatcher.
+        internals.wrap_get_backend(self._get_backend)
+        internals.wrap_batch_start(self._start_batch)
+        internals.wrap_batch_end(self._end_batch)
+        if hasattr(dist.ProcessGroup, "split_group"):  # from torch 2.9
+            internals.wrap(dist.ProcessGroup, "split_group", self._split_carrier)
+
+    def takes_cpu_tensors(self, boxed_group: Any) -> bool:
+        return dist.ProcessGroup.unbox(boxed_group) in self._twins
+
+    def route(self, args: tuple[Any, ...], group_at: int, on_gpu: bool) -> tuple[Any, ...]:
+        """A call's arguments, with the group that is to carry it in place of the user's."""
+        group = dist.ProcessGroup.unbox(args[group_at])
+        if (carrier := self._carrier(group, on_gpu)) is group:
+            return args
+        return (*args[:group_at], carrier.boxed(), *args[group_at + 1 :])
+
+    def aborts(self) -> list[Callable[[], None]]:
+        """Run these side by side, since one can wait for a kernel that only another ends."""
+        return [internals.backend_of(group, "cuda").abort for group in self._live()]
+
+    def rebuild(self, attempt: int) -> bool:
+        """Connect every group anew, as all ranks must. False if an earlier attempt still lasts."""
+        if not self._rebuilding.acquire(blocking=False):
+            return False
+        try:
+            self._rebuilder = threading.get_ident()
+            for group in self._live():
+                self._carriers[group] = internals.copy_of_group(group, f"+{attempt}", NEVER)
+                self._connect(group)
+        finally:
+            self._rebuilder = None
+            self._rebuilding.release()
+        return True
+
+    def _live(self) -> list[Any]:
+        return [group for group in self._carriers if internals.is_registered(group)]
+
+    def _carrier(self, group: Any, on_gpu: bool) -> Any:
+        twin = None if on_gpu else self._twins.get(group)
+        return twin or self._carriers.get(group, group)
+
+    def _get_backend(self, original: Callable[..., Any], group: Any, device: Any) -> Any:
+        return original(self._carrier(group, torch.device(device).type != "cpu"), device)
+
+    def _start_batch(self, original: Callable[..., None], group: Any, device: Any) -> None:
+        carrier = self._batches[threading.get_ident(), group] = self._carrier(group, on_gpu=True)
+        original(carrier, device)
+
+    def _end_batch(self, original: Callable[..., Any], group: Any, device: Any) -> Any:
+        """One that a cancel has left open ends on the aborted group on which it began."""
+        return original(self._batches.pop((threading.get_ident(), group), group), device)
+
+    def _split_carrier(
+        self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        return original(self._carrier(group, on_gpu=True), *args, **kwargs)
+
+    def _create(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        group, store = original(*args, **kwargs)
+        if threading.get_ident() != self._rebuilder:
+            self._adopt(group)
+        return group, store
+
+    def _split(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._adopt(group := original(*args, **kwargs))
+        return group
+
+    def _adopt(self, group: Any) -> None:
+        if not isinstance(group, dist.ProcessGroup) or group in self._carriers:
+            return
+        if "nccl" not in (config := dist.get_backend_config(group)):
+            return
+        self._carriers = {each: self._carriers[each] for each in self._live()} | {group: group}
+        self._twins = {each: twin for each, twin in self._twins.items() if each in self._carriers}
+        if self._spawned and "cpu:" not in config:
+            store = dist.PrefixStore("cpu", internals.store_of(group))
+            twin = internals.unregistered_gloo_group(store, group.rank(), group.size(), NEVER)
+            self._twins[group] = twin
+        self._connect(group)
+
+    def _connect(self, group: Any) -> None:
+        """A group's first call blocks until all members make theirs, where no abort reaches it."""
+        if self._spawned:
+            device = group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+            internals.backend_of(group, "cuda").allreduce([torch.zeros(1, device=device)])

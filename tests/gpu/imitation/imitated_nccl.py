@@ -1,0 +1,287 @@
+"""ProcessGroupNCCL as its source describes it, with gloo moving the data.
+
+A call returns once it is queued. A synchronous one runs on the caller's stream and has no Work, and
+the others run on their group's. A group's first call blocks until all members have made theirs.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import pickle
+import threading
+import time
+from datetime import timedelta
+
+import imitated_cuda as cuda
+import torch
+import torch.distributed as dist
+from imitated_cuda import wrap
+from torch.distributed import distributed_c10d as c10d
+
+SUCCESS, TIMEOUT = 0, 1
+FOREVER = timedelta(days=20)
+OPS = {
+    "allreduce_": "ALLREDUCE",
+    "broadcast_": "BROADCAST",
+    "allgather_": "ALLGATHER",
+    "barrier": "ALLREDUCE",
+    "send": "SEND",
+    "recv_": "RECV",
+}
+backends = {}  # by group
+works = []  # C++ does not keep a Work's Python half alive
+library = torch.library.Library("c10d", "IMPL")
+
+
+class Work(dist.Work):
+    def __init__(self, backend, end, outputs):
+        super().__init__()
+        self.backend, self.end, self.outputs = backend, end, outputs
+        self.result_future = torch.futures.Future()
+        works.append(self)
+
+    def wait(self, timeout=None):
+        return dist.Work.wait(self)  # as a real one's does, it passes what is wrapped around that
+
+    def is_completed(self):
+        return self.end.query()
+
+    def get_future(self):
+        """DDP waits for it in C++, which is not imitated, so the stream is held up here."""
+        cuda.current_stream().wait_event(self.end)
+        future = torch.futures.Future()
+        future.set_result(self.outputs)
+        return future
+
+    def get_future_result(self):
+        return self.result_future
+
+
+class Backend:
+    supports_splitting = supports_coalescing = True
+
+    def __init__(self, group, store, timeout):
+        self.group, self.store, self.timeout = group, store, timeout
+        self.gloo = get_backend(group, torch.device("cpu"))
+        self.options = None
+        names = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+        self.blocking_wait = any(os.environ.get(name) == "1" for name in names)
+        self.stream = self.batch = None
+        self.aborted = False
+        self.seq, self.completed, self.pending = 0, -1, []
+        if not self.blocking_wait:
+            threading.Thread(target=self.watchdog, name="ddpkit-watchdog", daemon=True).start()
+
+    def eager_connect_single_device(self, device):
+        """No abort and no signal ends this wait."""
+        if self.stream is None:
+            host = os.environ.get("NCCL_HOSTID", "")
+            place = f"{host} {os.environ.get('CUDA_VISIBLE_DEVICES')} {cuda.touch(device.index)}"
+            store = self.store.clone()
+            store.set_timeout(FOREVER)
+            store.set(f"gpu {self.group.rank()}", place)
+            places = [store.get(f"gpu {rank}") for rank in range(self.group.size())]
+            if len(set(places)) < len(places):
+                raise dist.DistBackendError("NCCL error: invalid usage. Duplicate GPU detected")
+            self.stream = cuda.Stream()
+
+    def perform_nocolor_split(self, device):
+        pass
+
+    def allreduce(self, tensors):
+        return self.queue("ALLREDUCE", [lambda: self.gloo.allreduce(tensors)], tensors, False)
+
+    def abort(self):
+        self.aborted = True
+
+    def queue(self, op, launches, outputs, synchronous):
+        if self.aborted:
+            raise dist.DistBackendError("NCCL communicator was aborted")
+        self.eager_connect_single_device(torch.device("cuda", cuda.current_device()))
+        stream = cuda.current_stream()
+        if not synchronous:
+            self.stream.wait_event(stream.record_event())
+            stream = self.stream
+        kernel = functools.partial(self.run_kernel, launches)
+        kernel.is_kernel = True
+        stream.enqueue(kernel)
+        work = Work(self, stream.record_event(), outputs)
+        if not cuda.is_capturing():
+            self.seq += 1
+            work.about = (self.seq, op, sum(each.numel() for each in outputs), time.monotonic())
+            self.pending.append(work)
+        return work
+
+    def run_kernel(self, launches):
+        """It ends at an abort, and never at a peer's death."""
+        done = threading.Event()
+
+        def run():
+            with contextlib.suppress(RuntimeError):
+                for started in [launch() for launch in launches]:
+                    started.wait()
+                done.set()
+
+        if not self.aborted:
+            threading.Thread(target=run, name="ddpkit-imitated-kernel", daemon=True).start()
+        while not self.aborted and not done.wait(0.02):
+            pass
+
+    def watchdog(self):
+        while not self.aborted:
+            time.sleep(0.05)
+            for work in list(self.pending):
+                seq, op, numel, issued_at = work.about
+                if work.end.reached.is_set():
+                    self.completed = seq
+                    work.result_future.set_result(SUCCESS)
+                elif time.monotonic() - issued_at > self.timeout.total_seconds():
+                    self.report_timeout(seq, op, numel)
+                    work.result_future.set_result(TIMEOUT)
+                else:
+                    continue
+                self.pending.remove(work)
+
+    def report_timeout(self, seq, op, numel):
+        limit = int(self.timeout.total_seconds() * 1000)
+        os.write(
+            2,
+            f"[rank{dist.get_rank()}]:[E101 00:00:00.0 ProcessGroupNCCL.cpp:1] "
+            f"[Rank {self.group.rank()}] Watchdog caught collective operation timeout: "
+            f"WorkNCCL(SeqNum={seq}, OpType={op}, NumelIn={numel}, NumelOut={numel}, "
+            f"Timeout(ms)={limit}) ran for {limit + 1} milliseconds before timing out.\n".encode(),
+        )
+        self.store.clone().set("dump", "1")
+
+    def dump_when_signalled(self):
+        store = self.store.clone()
+        with contextlib.suppress(dist.DistError):
+            while not store.check(["dump"]):
+                time.sleep(0.1)
+            path = os.environ["TORCH_NCCL_DEBUG_INFO_TEMP_FILE"] + str(dist.get_rank())
+            with open(path, "wb") as file:
+                pickle.dump(pickle.loads(torch._C._distributed_c10d._dump_fr_trace()), file)
+
+
+def wait(original, work, *args):
+    if not isinstance(work, Work):
+        return original(work, *args)
+    cuda.current_stream().wait_event(work.end)
+    if work.backend.blocking_wait:
+        work.end.reached.wait()
+    return True
+
+
+def kernel(name, original, keyset, *args):
+    at = next(i for i, each in enumerate(args) if isinstance(each, torch.ScriptObject))
+    backend = backends.get(dist.ProcessGroup.unbox(args[at]))
+    if backend is None:
+        return original.call_boxed(keyset, *args)
+    first = args[at - 1] if name == "barrier" else args[at - 1][0]
+    if not cuda.is_on_gpu(first):
+        raise RuntimeError("No backend type associated with device type cpu")
+    gloo, options = backend.gloo, args[at + 1 :]
+    launch = {
+        "allreduce_": lambda: gloo.allreduce([first]),
+        "barrier": lambda: gloo.allreduce([torch.zeros(1).double()]),
+        "broadcast_": lambda: gloo.broadcast(first, options[0]),
+        "allgather_": lambda: gloo.allgather(args[0], [first]),
+        "send": lambda: gloo.send([first], options[0], 0),  # NCCL ignores tags
+        "recv_": lambda: gloo.recv([first], options[0], 0),
+    }[name]
+    names = [each.name for each in getattr(torch.ops.c10d, name).default._schema.arguments]
+    synchronous = dict(zip(names, args, strict=False)).get("async_op") is False
+    if backend.batch is not None:
+        backend.batch.append(launch)
+        work = Work(backend, cuda.Event(), [])  # a member's own Work means nothing
+        work.end.reached.set()
+        work.result_future.set_result(SUCCESS)
+    else:
+        work = backend.queue(OPS[name], [launch], [first], synchronous)
+    # A barrier blocks the host. DDP reads whole numbers in C++, where `item` is not imitated.
+    if not first.is_floating_point():
+        work.wait()
+        cuda.current_stream().synchronize()
+    boxed = dist.Work.boxed(None if synchronous else work)
+    return boxed if name in ("barrier", "send", "recv_") else (args[0], boxed)
+
+
+def create(original, *args, **kwargs):
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    if "nccl" not in str(given["backend"]):
+        return original(**given)
+    timeout, device = given["timeout"], given.pop("device_id", None)
+    group, store = original(**given | {"backend": "gloo", "timeout": FOREVER})
+    if isinstance(group, dist.ProcessGroup):
+        register(group, store, timeout, device)
+    return group, store
+
+
+def register(group, store, timeout, device):
+    c10d._world.pg_map[group] = (dist.Backend.NCCL, store)
+    c10d._world.pg_backend_config[group] = "cuda:nccl"
+    backend = backends[group] = Backend(group, store, timeout)
+    if device is not None:
+        group.bound_device_id = device
+        backend.eager_connect_single_device(device)
+    if os.environ.get("TORCH_NCCL_DUMP_ON_TIMEOUT") == "1":
+        threading.Thread(target=backend.dump_when_signalled, daemon=True).start()
+
+
+def split_group(parent_pg=None, split_ranks=None, timeout=None, **_):
+    """Like the real one, it does not go through the group factory."""
+    default = dist.group.WORLD
+    if default._get_backend(default.bound_device_id).aborted:
+        raise dist.DistBackendError("NCCL communicator was aborted")
+    ranks = next(part for part in split_ranks if dist.get_rank() in part)
+    name = c10d._process_group_name(ranks, use_hashed_name=True)
+    place = (len(ranks), ranks.index(dist.get_rank()), ranks)
+    group, store = factory(*place, "gloo", c10d._get_default_store(), name, timeout=FOREVER)
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    register(group, store, timeout or c10d.default_pg_nccl_timeout, default.bound_device_id)
+    return group
+
+
+def backend_for(group, device):
+    return backends.get(group) or get_backend(group, device)
+
+
+def set_timeout(timeout, group=None):
+    (group or dist.group.WORLD)._get_backend(torch.device("cuda")).timeout = timeout
+
+
+def start_batch(group, device):
+    backends[group].batch = []
+
+
+def end_batch(group, device):
+    backend = backends[group]
+    launches, backend.batch = backend.batch, None
+    return backend.queue("COALESCED", launches, [], False) if launches else None
+
+
+def shut_down(original, group):
+    if (backend := backends.get(group)) is not None and not backend.aborted:
+        cuda.synchronize()
+        backend.abort()
+    original(group)
+
+
+factory, get_backend = c10d._new_process_group_helper, dist.ProcessGroup._get_backend
+
+
+def install():
+    for name in OPS:
+        original = torch.library.get_kernel(f"c10d::{name}", "CPU")
+        library.impl(name, functools.partial(kernel, name, original), "CPU", with_keyset=True)
+    wrap(c10d, "_new_process_group_helper", create)
+    c10d._set_pg_timeout = set_timeout
+    wrap(dist.Work, "wait", wait)
+    wrap(dist.ProcessGroup, "shutdown", shut_down)
+    dist.ProcessGroup._get_backend = backend_for
+    dist.ProcessGroup._start_coalescing = start_batch
+    dist.ProcessGroup._end_coalescing = end_batch
+    dist.split_group = c10d.split_group = split_group
+    dist.is_nccl_available = lambda: True
+    c10d.default_pg_nccl_timeout = timedelta(minutes=10)
