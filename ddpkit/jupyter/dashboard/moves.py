@@ -84,7 +84,10 @@ def _cannot_pause(state: DashboardState) -> str:
     if not _has_cell(state):
         asked = len(state.will_pause) == len(state.trace.ranks)
         return "The ranks will pause in their next cell already." * asked
-    return "" if _states(state) & {"running", "delayed"} else "No rank is running."
+    states = _states(state)
+    # In a tight loop of collectives, every rank is nearly always caught inside one.
+    is_in_a_call = "waiting" in states and "paused" not in states and not state.report.findings
+    return "" if is_in_a_call or states & {"running", "delayed"} else "No rank is running."
 
 
 def _cannot_rewind(state: DashboardState) -> str:
