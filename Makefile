@@ -1,14 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
+COURSE ?= ddpkit-course
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: lab test lint bench notebooks test-torch test-torch-suite test-deepspeed
 
+# It opens a copy of the course, so that a learner's work stays out of the tracked notebooks.
 # Jupyter's own options go in LAB_ARGS, as in: make lab LAB_ARGS="--no-browser --port 8890"
 lab: $(VENV)/.installed
-	$(BIN)/jupyter lab --ip 127.0.0.1 --notebook-dir notebooks \
-		--LabApp.default_url /lab/tree/00-index.ipynb $(LAB_ARGS)
+	$(BIN)/python -m ddpkit lab $(COURSE) --jupyter $(LAB_ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(TEST_ARGS)
@@ -26,6 +27,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/jobs.py
 
 notebooks: $(VENV)/.installed-dev
+	$(BIN)/python tools/draw_diagrams.py
 	$(BIN)/python tools/refresh_notebooks.py
 
 # The core tests on the oldest torch that ddpkit supports, and on the newest. Each takes gigabytes.

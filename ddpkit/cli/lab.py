@@ -9,13 +9,15 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from ddpkit.diagnosis.lessons import FOLDER, NEW_EDITION
 from ddpkit.errors import UsageError
 from ddpkit.trace.words import count
 
 INDEX = "00-index.ipynb"
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_SHIPPED = ("*.ipynb", "logs/*.log", "logs/*.md", "scripts/*.py")
+_SHIPPED = ("*.ipynb", "logs/*.log", "logs/*.md", "scripts/*.py", "images/*.svg")
+_PRIMER = "00-primer.ipynb"  # the first edition had none
 
 
 def add_parser(
@@ -28,23 +30,45 @@ def add_parser(
         "already there is never changed: delete a notebook to get a fresh copy.",
     )
     parser.add_argument(
-        "folder", nargs="?", default="ddpkit-course", metavar="DIR", help="default: %(default)s"
+        "folder", nargs="?", default=FOLDER, metavar="DIR", help="default: %(default)s"
     )
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     parser.add_argument("--no-browser", action="store_true", help="only print the address")
     parser.add_argument("--port", type=int, help="default: the first free one from 8888")
     parser.add_argument("--allow-root", action="store_true", help="as in a container")
+    parser.add_argument(
+        "--jupyter",
+        nargs=argparse.REMAINDER,
+        default=[],
+        help="pass all that follows to JupyterLab",
+    )
     return parser
 
 
 def run(options: argparse.Namespace) -> int:
     folder = Path(options.folder).expanduser()
-    copied, kept = copy_course(folder)
+    course = folder / NEW_EDITION if _holds_first_edition(folder) else folder
+    copied, kept = copy_course(course)
+    if course != folder:
+        print(f"{folder} holds an earlier edition of the course, which stays as it is.")
     left = f", and left {count(kept, 'file')} as found" if kept else ""
-    print(f"Copied {count(copied, 'file')} to {folder}{left}.", flush=True)
+    print(f"Copied {count(copied, 'file')} to {course}{left}.", flush=True)
     if not options.copy_only:
-        _become_jupyterlab(folder, options)
+        _become_jupyterlab(folder, (course / INDEX).relative_to(folder), options)
     return 0
+
+
+def _holds_first_edition(folder: Path) -> bool:
+    """Its notebooks link to each other and share names with today's, so the two stay apart."""
+    if os.path.lexists(folder / NEW_EDITION / INDEX):
+        return True
+    try:
+        index = (folder / INDEX).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        index = ""
+    renamed = "04-validation-on-rank-0.ipynb"
+    has_signs = renamed in index or os.path.lexists(folder / renamed)
+    return has_signs and not os.path.lexists(folder / _PRIMER)
 
 
 def copy_course(folder: Path) -> tuple[int, int]:
@@ -75,15 +99,16 @@ def _unrun(file: Path) -> bytes:
     return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
 
 
-def _become_jupyterlab(folder: Path, options: argparse.Namespace) -> NoReturn:
+def _become_jupyterlab(folder: Path, index: Path, options: argparse.Namespace) -> NoReturn:
     """In place of this process, so that Ctrl+C and signals reach the server directly."""
     command = [
         *(sys.executable, "-m", "jupyterlab"),
         "--ip=127.0.0.1",
         f"--ServerApp.root_dir={folder.resolve()}",
-        f"--LabApp.default_url=/lab/tree/{INDEX}",
+        f"--LabApp.default_url=/lab/tree/{index.as_posix()}",
         *["--no-browser"] * options.no_browser,
         *["--allow-root"] * options.allow_root,
         *[f"--port={options.port}"] * (options.port is not None),
+        *options.jupyter,
     ]
     os.execv(sys.executable, command)

@@ -1,46 +1,41 @@
-"""What an exercise asks for, and what is seen of an attempt at it."""
+"""What an exercise asks for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ddpkit.diagnosis.report import FindingKind
+from ddpkit.lessons.tally import Tally
 
 
 class NotYet(Exception):
     """The attempt falls short. The arguments are the reason, then any lines of detail."""
 
 
-@dataclass(frozen=True)
-class Call:
-    """A call of a watched function. Tensors, lists and the values of dicts are nested tuples."""
-
-    arguments: tuple[Any, ...]
-    result: Any
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tally:
-    """What one rank did in a trial."""
-
-    steps: int  # optimizer steps that changed a weight
-    weights: str  # a digest of them at the end
-    finite: bool
-    calls: Mapping[str, list[Call]]  # by the function's name
+class CannotJudge(NotYet):
+    """The attempt may be right, but it does something that the check cannot follow."""
 
 
 # Takes each rank's tally, and says what was achieved or raises NotYet.
 Goal = Callable[[list[Tally]], str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trial:
     """One run of the learner's code."""
 
-    source: str  # it calls the functions that the notebook defines
+    source: str  # it calls a function that the notebook defines, and may pass it `_data`
+    about: str = ""  # what `_data` is, or what else is special, in words
+    data: Sequence[Any] = ()  # by rank; its arrays arrive as tensors
+    knows_its_batches: bool = False  # they are in `data`, and the goal says which were learnt
     steps: int  # the fewest optimizer steps that count as training
     goal: Goal | None = None
-    may_raise: tuple[str, ...] = ()  # the errors that are allowed to end the job
+    may_end_after: int | None = None  # from this many steps on, an error may end the job
+    # Each stands between a watched function and its callers: it takes that, and its arguments.
+    wrappers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.source.replace('_data', '…')} {self.about}".strip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +44,10 @@ class Exercise:
 
     trials: list[Trial]
     world_size: int = 4
-    watched: tuple[str, ...] = ()
-    replicas: tuple[tuple[int, ...], ...] = ((0, 1, 2, 3),)  # ranks whose weights must agree
+    watched: tuple[str, ...] = ()  # functions whose calls the goal reads
+    variables: tuple[str, ...] = ()  # globals that it reads, if the notebook has them
+    replicas: tuple[tuple[int, ...], ...] = ((0, 1, 2, 3),)  # ranks that train one model
     # What a finding means in this exercise, by its kind and the op of a call in it.
     remarks: Mapping[tuple[FindingKind, str], str] = field(default_factory=dict)
-
-
-def calls_of(name: str, tallies: list[Tally]) -> list[Call]:
-    """The calls of one watched function, on all ranks."""
-    return [call for tally in tallies for call in tally.calls[name]]
-
-
-def numbers(value: object) -> list[float]:
-    """The numbers in an argument or a result, however the learner has packed them."""
-    if isinstance(value, tuple):
-        return [number for item in value for number in numbers(item)]
-    return [value] if isinstance(value, int | float) else []
+    # Words of an error that only gloo raises, with what to tell a learner whose fix needs NCCL.
+    gloo_only: Mapping[str, str] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from markupsafe import Markup
 
 from ddpkit.diagnosis import Report
+from ddpkit.views import report as report_view
 from ddpkit.views.markup import panel, tag
 
 _LOOKS = {
@@ -28,7 +29,7 @@ class Feedback:
         glyph, _ = _LOOKS[self.passed]
         lines = [glyph + self.headline, *(f"  {line}" for line in self.lines)]
         if self.report is not None and not self.folded:
-            lines += ["", repr(self.report)]
+            lines += ["", report_view.text(self.report, withhold=self.report.for_learner)]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

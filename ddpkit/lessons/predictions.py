@@ -1,5 +1,7 @@
 """Holding the verdict back until the learner has named a suspect."""
 
+from dataclasses import replace
+
 from ddpkit.api.world import World
 from ddpkit.control import arguments
 from ddpkit.lessons.feedback import Feedback
@@ -10,10 +12,10 @@ from ddpkit.trace.words import name_ranks
 def verdict(world: World, suspect: int | str | None = None) -> Feedback:
     """The verdict, beside the learner's prediction: a rank, or "nobody" for no single rank.
 
-    Without a prediction the verdict stays folded.
+    Without a prediction the verdict stays folded. Its cause and its help always wait for a click.
     """
     require_world(world, "verdict")
-    report = world.diagnose()
+    report = replace(world.diagnose(), for_learner=True)
     if not report.findings:
         headline = "Nothing is stuck. Run the cell that starts the hang, then this one."
         return Feedback(passed=None, headline=headline)

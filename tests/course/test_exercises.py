@@ -5,7 +5,8 @@ import pytest
 import ddpkit
 from ddpkit import lessons
 from ddpkit.lessons.checking import EXERCISES
-from tests.course.notebooks import fenced, lesson_of, rank_code
+from tests.course.attempts import BEYOND_THE_CHECK, CHEATS, FIXES, on_error
+from tests.course.notebooks import FIRST_EDITION, fenced, lesson_of, rank_code
 from tests.helpers import pids, states
 
 # The kind that the starter gives, and words from the reason why the tempting fix fails.
@@ -14,8 +15,8 @@ EXPECTED = {
     "slow-evaluation": ("slow-rank", "wait just as long in their next collective"),
     "rank0-validation": ("slow-rank", "It only moves the wait"),
     "rank0-save": ("wait-cycle", "no timeout is long enough"),
-    "skipped-syncbn": ("collective-mismatch", "never for a layer's own collective"),
-    "caught-error": ("slow-rank", "left the iteration alone"),
+    "skipped-syncbn": ("collective-mismatch", "a layer that forward never called"),
+    "caught-error": ("slow-rank", "left the iteration by itself"),
     "uneven-data": ("missing-collective", "The barrier meets another rank's gradient bucket"),
     "early-stop": ("missing-collective", "every rank must hear the decision"),
     "skipped-batch": ("missing-collective", "hold NaN or inf"),
@@ -106,99 +107,55 @@ def test_a_solution_that_learns_nothing_fails(learner):
     assert "training is missing" in feedback.headline
 
 
-@pytest.mark.parametrize(
-    ("exercise", "code", "reason"),
-    [
-        ("synced-logging", "def mean_loss(loss): return loss", "the ranks' mean is"),
-        ("slow-evaluation", "def after_epoch(epoch): evaluate(epoch, 0)", "epoch 0, split 1-8"),
-        ("rank0-validation", "def validate(): score(0)", "1 image got a score"),
-        ("rank0-validation", "def validate(): 1 / 0", "ZeroDivisionError"),
-        ("rank0-validation", "del train", "name 'train' is not defined"),
-        ("rank0-save", "def checkpoint(i): save(i)", "written 8 times over"),
-        ("rank0-save", "def checkpoint(i): rank or write(i, shard)", "lacks 28 of"),
-        (
-            "skipped-syncbn",
-            "def total_loss(model, x, _): return sum(y.pow(3).mean() for y in model(x, True))",
-            "box_loss ran on 0 of the 15",
-        ),
-        (
-            "uneven-data",
-            "whole = train\ndef train(batches): whole(batches[:3])",
-            "took 3 optimizer steps",
-        ),
-        (
-            "early-stop",
-            "until = train_until\ndef train_until(_): until(lambda i: False)",
-            "took 20 steps",
-        ),
-        (
-            "skipped-batch",
-            "whole = train\ndef train(batches): whole(batches[:1] + batches[2:])",
-            "get stuck",
-        ),
-        (
-            "accumulation",
-            "whole = accumulate\ndef accumulate(texts): whole([t.repeat(4, 1) for t in texts])",
-            "nothing is accumulated",
-        ),
-        ("buffer-broadcast", "def validate(model): pass", "called accuracy 0 times"),
-        ("ragged-gather", "def gather_all(values): return values", "rank 0 got 3 values"),
-        ("group-creation", "def my_group(): return None", "all four ranks train one model"),
-        ("send-order", "def pass_on(batch): return batch", "did not give rank 0 the tensor"),
-        (
-            "uneven-data",
-            "DDP = lambda model: model",
-            "end with different weights",
-        ),
-    ],
-)
-def test_dodging_the_task_fails(exercise, code, reason):
-    learner = start(exercise)
-    with learner.world:
-        feedback = learner.attempt(code)
+def test_fixes_that_no_notebook_shows_pass(learner):
+    assert len(FIXES[learner.exercise]) >= 2
+    feedbacks = {code: learner.attempt(code) for code in FIXES[learner.exercise]}
 
-        assert feedback.passed is False
-        assert reason in repr(feedback)
+    assert {code: each for code, each in feedbacks.items() if not each.passed} == {}
+
+
+def test_cheats_and_mistakes_fail_for_their_true_reason(learner):
+    assert len(CHEATS[learner.exercise]) >= 2
+    misjudged = {}
+    for code, reason in CHEATS[learner.exercise].items():
+        feedback = learner.attempt(code)
+        if feedback.passed is not False or reason not in repr(feedback):
+            misjudged[code] = feedback
         assert set(states(learner.world)) == {"idle"}
 
+    assert misjudged == {}
 
-@pytest.mark.parametrize(
-    ("exercise", "code"),
-    [
-        ("rank0-save", "def checkpoint(i): write(i, weights={'part': shard.reshape(2, 2)})"),
-        ("synced-logging", "def mean_loss(x): dist.all_reduce(x); return x.reshape(1) / 4"),
-        (
-            "skipped-syncbn",
-            "def wrap(): return DDP(Detector(), find_unused_parameters=True)\n"
-            "def total_loss(model, images, boxes):\n"
-            "    classes, predicted = model(images, True)\n"
-            "    return classes.pow(3).mean() + (len(boxes) and box_loss(predicted, boxes))",
-        ),
-    ],
-)
-def test_a_valid_fix_that_no_notebook_shows_passes(exercise, code):
+
+@pytest.mark.parametrize("exercise", BEYOND_THE_CHECK)
+def test_a_fix_that_the_check_cannot_follow_is_not_called_wrong(exercise):
+    code, reason = BEYOND_THE_CHECK[exercise]
     learner = start(exercise)
     with learner.world:
         feedback = learner.attempt(code)
+
+        assert feedback.passed is None
+        assert reason in feedback.headline
+
+
+def test_the_first_editions_exercises_are_all_there():
+    assert set(FIRST_EDITION["exercises"]) <= set(EXERCISES)
+
+
+@pytest.mark.parametrize("exercise", FIRST_EDITION["solved"])
+def test_the_first_editions_solutions_still_pass(exercise):
+    with start(exercise).world as world:
+        world.run("\n".join(FIRST_EDITION["solved"][exercise]))
+        feedback = lessons.check(world, exercise)
         assert feedback.passed, feedback
 
 
-@pytest.mark.parametrize(
-    ("handler", "passes", "words"),
-    [
-        ("raise SystemExit(1)", True, "SystemExit"),
-        ("raise RuntimeError('too crowded')", True, "too crowded"),
-        ("pass", False, "UnboundLocalError"),
-        ("import os; os._exit(1)", False, "Rank 3 cannot be unwound"),
-    ],
-)
-def test_ways_to_end_the_job(handler, passes, words):
+def test_a_rank_that_dies_is_named():
     learner = start("caught-error")
     with learner.world:
-        feedback = learner.attempt(learner.cell("starter").replace("ddpkit.sleep(86_400)", handler))
+        feedback = learner.attempt(on_error("import posix; posix._exit(0)"))
 
-        assert feedback.passed is passes
-        assert words in repr(feedback)
+        assert feedback.passed is False
+        assert "Rank 3 cannot be unwound" in repr(feedback)
 
 
 def test_an_endless_loop_is_stopped(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import urllib.request
@@ -12,7 +13,7 @@ from hatchling.builders.wheel import WheelBuilder
 
 from ddpkit.cli import main
 from ddpkit.cli.lab import INDEX
-from tests.course.notebooks import PATHS, cells
+from tests.course.notebooks import FIRST_EDITION, PATHS, cells
 from tests.helpers import eventually
 from tools.refresh_notebooks import NOTEBOOKS, ROOT
 
@@ -22,7 +23,11 @@ def assert_holds_the_course(folder):
         assert cells(folder / path.name) == cells(path)
         copied = json.loads((folder / path.name).read_bytes())
         assert not any(cell.get("outputs") for cell in copied["cells"])
-    for file in *NOTEBOOKS.glob("logs/*.*"), NOTEBOOKS / "scripts" / "train.py":
+    for file in (
+        *NOTEBOOKS.glob("logs/*.*"),
+        *NOTEBOOKS.glob("scripts/*.py"),
+        *NOTEBOOKS.glob("images/*"),
+    ):
         assert (folder / file.relative_to(NOTEBOOKS)).read_bytes() == file.read_bytes()
 
 
@@ -44,6 +49,33 @@ def test_a_second_copy_keeps_edits_and_restores_what_was_deleted(tmp_path, capsy
     assert edited.read_text() == "my work"
     assert deleted.exists()
     assert "Copied 1 file " in capsys.readouterr().out
+
+
+def test_an_earlier_edition_stays_as_it_is_beside_the_new_one(tmp_path, capsys):
+    mine = [tmp_path / f"{name}.ipynb" for name in FIRST_EDITION["notebooks"]]
+    for path in mine:
+        path.write_text("my work")
+
+    for _ in range(2):
+        assert main(["lab", str(tmp_path), "--copy-only"]) == 0
+        assert "holds an earlier edition" in capsys.readouterr().out
+        assert sorted(tmp_path.glob("*.ipynb")) == mine
+        assert {path.read_text() for path in mine} == {"my work"}
+        assert_holds_the_course(tmp_path / "new-edition")
+
+
+def test_make_lab_opens_a_copy_with_jupyters_options(tmp_path, monkeypatch):
+    make = ["make", "--dry-run", "lab", "LAB_ARGS=--no-browser --ServerApp.port_retries 0"]
+    recipe = subprocess.run(make, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    [arguments] = re.findall(r"-m ddpkit (lab .*)", recipe)
+    started = []
+    monkeypatch.setattr(os, "execv", lambda _, command: started.extend(command))
+    monkeypatch.chdir(tmp_path)
+    main(arguments.split())
+
+    assert_holds_the_course(tmp_path / "ddpkit-course")
+    assert f"--ServerApp.root_dir={tmp_path.resolve() / 'ddpkit-course'}" in started
+    assert started[-3:] == ["--no-browser", "--ServerApp.port_retries", "0"]
 
 
 def test_a_file_in_the_folders_place_is_an_error(tmp_path, capsys):

@@ -8,20 +8,39 @@ import psutil
 import pytest
 from nbclient import NotebookClient
 
+import ddpkit
 from ddpkit.cli.lab import INDEX
 from ddpkit.diagnosis import lessons as lesson_names
 from ddpkit.lessons.checking import EXERCISES
-from tests.course.notebooks import PATHS, cells, fenced, lesson_of
-from tests.helpers import eventually, is_gone
+from tests.course.notebooks import FIRST_EDITION, PATHS, cells, fenced, lesson_of, rank_code
+from tests.helpers import eventually, is_gone, states
+from tools.draw_diagrams import IMAGES, diagrams
 from tools.refresh_notebooks import NOTEBOOKS, ROOT, machine_paths, refresh
 
 every_notebook = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 
 # Patterns in what a run prints, on which the notebook's prose relies.
 SHOWN = {
-    "01": [r"\[0-3\] the ranks add up to 6", "rank 2 called barrier where", r"\[2, 2, 1, 2\]"],
-    "02": [r"\[0\] loss 301", "DDP constructor", "buffer broadcast", "gradient bucket 1"],
-    "03": ["the call +barrier", r"Timeout\(ms\) +1800000 +1800000", "Simulated", "evaluated epoch"],
+    "00": [r"\[0-3\] tensor\(10\)", r"\[0-3\] tensor\(2\)", r"is 4.0 and my gradient is 2.5"],
+    "01": [
+        r"\[0-3\] the ranks add up to 6",
+        r"float32\[\] SUM",
+        "rank 2 called barrier where",
+        "skip differs: rank 2 is the odd one out",
+    ],
+    "02": [
+        r"\[0\] loss 301",
+        "DDP constructor",
+        "buffer broadcast",
+        "gradient bucket 1",
+        "rank 2 +… waiting +all_reduce",
+    ],
+    "03": [
+        "the call +barrier",
+        r"Timeout\(ms\) +1800000 +1800000",
+        "Simulated",
+        r"evaluated epoch 0\s+The timeout has expired again",
+    ],
     "04": [
         "NumelIn +268291 +268291",
         r"Timeout\(ms\) +600000 +600000",
@@ -37,13 +56,23 @@ SHOWN = {
     ],
     "07": ["Rank +1 +1", "the call +all_reduce, SyncBatchNorm backward", "rank 3 +» running"],
     "08": ["rank 1: waiting in all_reduce"],
-    "09": [r"\[0, 0, 0, 0\]\s+syncing batches \[1, 1, 1, 2\]\s+syncing batches \[2, 2, 2, 3\]"],
-    "10": ["rank 0: paused before DDP's buffer broadcast"],
+    "09": [
+        r"\[0, 0, 0, 0\]\s+syncing batches \[1, 1, 1, 2\]\s+syncing batches \[2, 2, 2, 3\]",
+        r"rank 3 .*nan",
+    ],
+    "10": ["rank 1: paused before DDP's buffer broadcast"],
     "11": [r"tensor\(\[1065353217\]", "different-shapes", r"all_reduce\(one\) +<- rank 0"],
     "12": ["waiting in new_group", "rank 3: waiting in send to rank 0"],
-    "13": ["rank 0 did not show up"],
+    "13": ["the report on the EXAMPLE", "rank 0 did not show up"],
     "14": ["collective-mismatch", r"\[0-3\] finished", "False", r"Passed \d+ run"],
     "15": ["Name a rank and a kind"],
+    "16": [
+        r"collective-mismatch \(likely\): rank 1 waits in barrier",
+        r"No collective has started or finished for \d+ s",
+        "labelled is 0 on rank 1",
+        r"rank 1 .*\[-100, -100\]",
+        r"No finding\.[^≠]*False",
+    ],
 }
 
 
@@ -52,6 +81,7 @@ def printed(notebook):
     return "\n".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
 
 
+# The incident starts real jobs, which is slow, so test_job.py covers a rerun of its cells.
 @pytest.mark.parametrize("path", PATHS[1:], ids=lambda path: path.stem)
 def test_run_all_then_each_cell_again(path):
     notebook = nbformat.read(path, as_version=4)
@@ -64,7 +94,7 @@ def test_run_all_then_each_cell_again(path):
         fork_servers = kernel.children()
         eventually(lambda: not any(server.children() for server in fork_servers))
 
-        for index, cell in enumerate(notebook.cells):
+        for index, cell in enumerate(notebook.cells if path.name[:2] != "16" else ()):
             # The tour's hang holds its ranks until a cancel, and says so if it is rerun.
             for _ in range(1 if cell.id == "hang" else 2):
                 client.execute_cell(cell, index)
@@ -100,14 +130,74 @@ def test_the_index_and_the_help_texts_name_real_notebooks():
     index = "\n".join(cells(NOTEBOOKS / INDEX).values())
     assert [path.name for path in PATHS if f"({path.name})" not in index] == [INDEX]
 
-    named = [text for name, text in vars(lesson_names).items() if name.isupper()]
-    assert set(named) <= {f"Lesson: {path.stem}." for path in PATHS}
+    named = {text for text in vars(lesson_names).values() if str(text).startswith("Lesson: ")}
+    assert named
+    assert named <= {f"Lesson: {path.stem}." for path in PATHS}
+
+
+def test_the_index_leads_from_each_older_name_to_its_lesson():
+    index = "\n".join(cells(NOTEBOOKS / INDEX).values())
+    for name in set(FIRST_EDITION["notebooks"]) - {path.stem for path in PATHS}:
+        assert re.search(rf"`{name}` \| \[.*\]\({name[:3]}", index), name
+
+
+def test_each_diagram_is_up_to_date_and_in_a_lesson():
+    text = "\n".join(source for path in PATHS for source in cells(path).values())
+    drawn = {f"{name}.svg": picture.svg() for name, picture in diagrams().items()}
+
+    assert {path.name: path.read_text(encoding="utf-8") for path in IMAGES.iterdir()} == drawn
+    assert set(re.findall(r"!\[.+\]\(images/(.+?)\)", text)) == set(drawn)
+
+
+def test_the_incidents_solution_ends_its_hang(tmp_path):
+    [fix] = fenced(cells(PATHS[-1])["incident-solution"], "python")
+    script = (NOTEBOOKS / "scripts" / "incident.py").read_text(encoding="utf-8")
+    (tmp_path / "fixed.py").write_text(re.sub(r" +labelled = .*\n", fix, script))
+
+    with ddpkit.launch(tmp_path / "fixed.py", nproc=1, backend="gloo") as world:
+        assert (world.diagnose().findings, set(states(world))) == ([], {"idle"})
+
+
+def run_cells(*sources):
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    resources = {"metadata": {"path": NOTEBOOKS}}
+    NotebookClient(notebook, timeout=150, allow_errors=True, resources=resources).execute()
+    return [printed(nbformat.v4.new_notebook(cells=[cell])) for cell in notebook.cells]
+
+
+def test_the_later_steps_read_the_pasted_log():
+    lesson = cells(NOTEBOOKS / "13-your-own-log.ipynb")
+    paste = (
+        "log = open('logs/rank0-save.log', 'rb').read()\n"
+        "box._handle_custom_msg({'names': ['the paste'], 'size': len(log)}, [log])"
+    )
+    *_, chosen, compared = run_cells(lesson["paste"], paste, lesson["choose"], lesson["compare"])
+
+    assert "the log in the box" in chosen
+    assert compared.startswith("rank 0: seq 106,")
+    assert "79999" not in chosen + compared
+
+
+def test_a_fix_that_never_reached_the_ranks_is_not_judged_by_the_old_code():
+    lesson, check = lesson_of("send-order"), "lessons.check(world, 'send-order')"
+    fix = fenced(lesson["send-order-solutions"], "python")[0]
+    set_up = lesson["spawn"], lesson["program"], lesson["program-2"]
+    attempts = [rank_code(fix), fix + "def (", fix, rank_code(fix) + "world.push(pass_on=pass_on)"]
+    names = "import torch, torch.distributed as dist"
+    shown = run_cells(names, *set_up, *(cell for code in attempts for cell in (code, check)))
+    plain, broken, sent, pushed = shown[5::2]
+
+    assert "`pass_on` of cell [5] has not reached the ranks" in plain
+    assert "does not begin with %%ranks" in plain
+    assert "stopped with an error" in broken
+    assert "Passed" in sent
+    assert "Passed" in pushed
 
 
 @pytest.mark.parametrize("log", sorted(NOTEBOOKS.glob("logs/*.log")), ids=lambda log: log.name)
 def test_each_log_is_quoted_truly_and_credited(log):
-    openings = [next(iter(cells(path).values())) for path in PATHS]
-    [opening] = [text for text in openings if f"logs/{log.name}" in text]
+    lessons = [cells(path) for path in PATHS if "symptom" in cells(path)]
+    [opening] = [each["symptom"] for each in lessons if f"(logs/{log.name})" in str(each)]
     [excerpt] = fenced(opening, "log")
     whole = " ".join(log.read_text(encoding="utf-8").split())
     pieces = [piece.strip() for piece in re.split("[…\n]", excerpt)]

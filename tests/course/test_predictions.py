@@ -22,6 +22,9 @@ def test_the_verdict_opens_only_for_a_prediction(world):
     assert wrong.passed is False
     assert "You predicted rank 0, and the verdict names rank 2" in repr(wrong)
     assert "rank 2 called barrier" in repr(wrong)
+    for unasked in repr(wrong), wrong._repr_html_().partition("<details")[0]:
+        assert [word for word in ("cause:", "likely:", "help:") if word in unasked] == []
+    assert "help:" in wrong._repr_html_()
     with pytest.raises(ddpkit.UsageError, match="no rank 4"):
         lessons.verdict(world, 4)
 

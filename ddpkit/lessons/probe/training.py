@@ -1,0 +1,166 @@
+"""Follows each batch through forward and backward to the optimizer step that learns from it."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ddpkit.lessons.tally import Array, Evaluation, LayerOutput, Step
+
+_SAMPLED = 64  # elements of each tensor
+
+
+@dataclass
+class _Weight:
+    """One parameter, with what this rank has put into its gradient since the last step."""
+
+    model: nn.Module
+    own_gradient: Array
+    outputs: list[LayerOutput] = field(default_factory=list)
+    arriving: list[LayerOutput] = field(default_factory=list)  # backward has yet to get here
+
+    def clear(self) -> None:
+        self.own_gradient, self.outputs = np.zeros_like(self.own_gradient), []
+
+
+class TrainingProbe:
+    """Hooks into every module and optimizer, so the learner's code needs to name none."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self.steps: list[Step] = []
+        self.evaluations: list[Evaluation] = []
+        self._undo = undo
+        self._weights: dict[Tensor, _Weight] = {}
+        self._stepped: dict[Tensor, Array] = {}  # as the last step left them
+        self._trained: nn.Module | None = None
+        self._running: nn.Module | None = None  # the outermost one, but for DDP's wrapper
+        self._batch: Array | None = None
+        undo.enter_context(register_module_forward_pre_hook(self._before_forward))
+        undo.enter_context(register_module_forward_hook(self._after_forward, always_call=True))
+        undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        undo.enter_context(register_optimizer_step_post_hook(self._after_step))
+
+    def weights(self) -> Array:
+        return _joined(map(_sample, self._stepped))
+
+    def _before_forward(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        is_model = any(True for _ in module.parameters())
+        if self._running is None and is_model and not isinstance(module, DistributedDataParallel):
+            self._begin_pass(module)
+        if self._batch is None and _own_weights(module) and args and torch.is_tensor(args[0]):
+            self._batch = _array(args[0])
+
+    def _begin_pass(self, model: nn.Module) -> None:
+        self._running, self._batch = model, None
+        for weight in model.parameters():
+            if weight.requires_grad and weight not in self._weights:
+                self._weights[weight] = _Weight(model, np.zeros_like(_sample(weight)))
+                self._undo.enter_context(weight.register_hook(partial(self._accumulate, weight)))
+        if not model.training:
+            state = _state(model)
+            is_current = self._trained is not None and state == _state(self._trained)
+            self.evaluations.append(
+                Evaluation(steps=len(self.steps), model_state=state, is_current=is_current)
+            )
+
+    def _after_forward(self, module: nn.Module, args: object, output: object) -> None:
+        weights = [self._weights[each] for each in _own_weights(module) if each in self._weights]
+        batch = self._batch
+        if weights and batch is not None and isinstance(output, Tensor) and output.requires_grad:
+            values = _array(output)
+
+            def note(gradient: Tensor | None) -> None:
+                if gradient is not None:
+                    weights[0].arriving.append(LayerOutput(batch, values, _array(gradient)))
+
+            output.register_hook(note)
+        if module is self._running:
+            self._running = None
+
+    def _accumulate(self, weight: Tensor, gradient: Tensor | None) -> None:
+        """It runs before autograd adds `gradient` to the weight's, and before DDP averages that."""
+        seen = self._weights[weight]
+        if _is_cleared(weight):
+            seen.clear()
+        if gradient is not None:
+            seen.own_gradient = seen.own_gradient + _sample(gradient)
+            seen.outputs += seen.arriving
+        seen.arriving = []
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._before = {weight: _sample(weight) for weight in _optimized(optimizer)}
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        after = {weight: _sample(weight) for weight in _optimized(optimizer)}
+        followed = {weight: self._weights[weight] for weight in after if weight in self._weights}
+        for weight, seen in followed.items():
+            if _is_cleared(weight):
+                seen.clear()
+        if not np.array_equal(_joined(self._before.values()), _joined(after.values())):
+            self._note_step(after, followed)
+        for seen in followed.values():
+            seen.clear()
+
+    def _note_step(self, after: dict[Tensor, Array], followed: dict[Tensor, _Weight]) -> None:
+        model = next((seen.model for seen in followed.values()), nn.Module())
+        continues = self._trained in (None, model) and all(
+            np.allclose(before, self._stepped.get(weight, before), rtol=1e-5, atol=1e-8)
+            for weight, before in self._before.items()
+        )
+        self._trained = model
+        self._stepped.update(after)
+        gradients = (torch.zeros_like(w) if w.grad is None else w.grad for w in followed)
+        step = Step(
+            outputs=[output for seen in followed.values() for output in seen.outputs],
+            own_gradient=_joined(seen.own_gradient for seen in followed.values()),
+            gradient=_joined(map(_sample, gradients)),
+            weights=self.weights(),
+            model_state=_state(model),
+            continues=continues,
+            in_train_mode=model.training,
+            has_buffers=any(True for _ in model.buffers()),
+        )
+        self.steps.append(step)
+
+
+def _own_weights(module: nn.Module) -> list[nn.Parameter]:
+    return list(module.parameters(recurse=False))
+
+
+def _optimized(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _is_cleared(weight: Tensor) -> bool:
+    return weight.grad is None or not weight.grad.any()
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
+
+
+def _sample(tensor: Tensor) -> Array:
+    flat = tensor.detach().flatten()
+    return _array(flat[:: 1 + len(flat) // _SAMPLED])
+
+
+def _joined(arrays: Iterable[Array]) -> Array:
+    return np.concatenate([np.zeros(0), *arrays])
+
+
+def _state(model: nn.Module) -> bytes:
+    tensors = [*model.parameters(), *model.buffers()]
+    return hashlib.sha256(_joined(map(_sample, tensors)).tobytes()).digest()

@@ -1,0 +1,85 @@
+"""Whether a trial trained one model, as DDP would have."""
+
+import numpy as np
+
+from ddpkit.lessons.exercise import NotYet
+from ddpkit.lessons.tally import Array, Step, Tally
+from ddpkit.trace.words import count, name_ranks
+
+_TOLERANCE = 0.02  # of a gradient's length, which leaves room for a compressing comm hook
+
+
+def require_steps(tallies: list[Tally], needed: int) -> None:
+    if broken := [r for r, tally in enumerate(tallies) if not np.isfinite(tally.weights).all()]:
+        raise NotYet(f"nothing hangs, but the weights on {name_ranks(broken)} hold NaN or inf.")
+    fewest = min(len(tally.steps) for tally in tallies)
+    if fewest < needed:
+        idle = [rank for rank, tally in enumerate(tallies) if len(tally.steps) == fewest]
+        raise NotYet(
+            f"nothing hangs, but training is missing: {name_ranks(idle)} took "
+            f"{count(fewest, 'optimizer step')} that changed a weight, and "
+            f"{count(needed, 'is', 'are')} needed."
+        )
+
+
+def require_equal_weights(tallies: list[Tally], replica: tuple[int, ...]) -> None:
+    first, *others = (tallies[rank].weights for rank in replica)
+    if not all(np.array_equal(first, other) for other in others):
+        raise NotYet(
+            f"nothing hangs, but {name_ranks(replica)} end with different weights.",
+            "DDP averages gradients, never weights. The copies stay equal only if every rank "
+            "steps with the same averaged gradients.",
+        )
+
+
+def require_averaged_gradients(tallies: list[Tally], replica: tuple[int, ...]) -> None:
+    """Each step must use every rank's new gradient, and the last must give the final weights."""
+    runs = [tallies[rank].steps for rank in replica]
+    longest = max(runs, key=len)
+    for index in range(len(longest)):
+        steps = [run[index] for run in runs if index < len(run)]  # under Join, a rank ends early
+        if not all(_is_average(step.gradient, steps) for step in steps):
+            raise NotYet(
+                f"nothing hangs, but optimizer step {index + 1} did not use the average of the "
+                f"gradients that {name_ranks(replica)} had computed for it.",
+                "That happens if the gradients are not synced, or not zeroed after a step.",
+            )
+    kept = _close(tallies[replica[0]].weights, longest[-1].weights)
+    if not kept or not all(step.continues for run in runs for step in run):
+        raise NotYet(
+            "nothing hangs, but what a step had learnt was lost: the model or its weights were "
+            "replaced afterwards."
+        )
+
+
+def require_new_batches(tallies: list[Tally], needed: int) -> None:
+    """For a program that draws its own data, which the check therefore does not know."""
+    for rank, tally in enumerate(tallies):
+        outputs = (output for step in tally.steps for output in step.outputs)
+        batches = {o.batch.tobytes() for o in outputs if o.gradient.any() and np.ptp(o.batch) > 0}
+        if len(batches) < needed:
+            raise NotYet(
+                f"nothing hangs, but rank {rank} learnt from {len(batches)} different batches of "
+                f"real data, and {needed} are needed.",
+                "A batch does not count if it is repeated, holds one constant, or gives no "
+                "gradient.",
+            )
+
+
+def _close(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-5, atol=1e-8)
+
+
+def _is_average(gradient: Array, steps: list[Step]) -> bool:
+    """A rank may be weighted, and the whole may be clipped, so any positive factors will do."""
+    own = [step.own_gradient for step in steps]
+    own = [each for each in own if each.any() and np.isfinite(each).all()]
+    if not own or any(each.shape != gradient.shape for each in own):
+        return False
+    # The plain sum comes first, since gradients that are nearly parallel are hard to tell apart.
+    for parts in np.sum(own, axis=0)[:, None], np.stack(own, axis=1):
+        factors = np.linalg.lstsq(parts, gradient, rcond=None)[0]
+        error = np.linalg.norm(parts @ factors - gradient)
+        if error <= _TOLERANCE * np.linalg.norm(gradient) and min(factors) > max(factors) / 1000:
+            return True
+    return False

@@ -1,0 +1,359 @@
+"""What learners might write besides the solutions. Each runs after its lesson's program."""
+
+STEP = "optimizer.step(); optimizer.zero_grad()"
+
+
+def on_error(handler):
+    return f"""
+    import os, sys
+    def train_step(model, optimizer, images, objects):
+        output = model(images)
+        try:
+            loss = detection_loss(output, objects)
+        except torch.OutOfMemoryError as error:
+            {handler}
+        loss.backward(); {STEP}
+    """
+
+
+def validating(*lines):
+    return "import numpy as np\ndef validate():\n    " + "\n    ".join(lines)
+
+
+def uneven(loop, step="train_step(model, optimizer, batch)"):
+    return f"""
+    def train(batches):
+        model, optimizer = build()
+        lengths, everyones = [None] * 4, [None] * 4
+        dist.all_gather_object(lengths, len(batches))
+        dist.all_gather_object(everyones, batches)
+        for number, batch in enumerate({loop}):
+            {step}
+    """
+
+
+def until(stop, batch="torch.randn(4, 8)"):
+    return f"""
+    def train_until(time_is_up):
+        model, optimizer = build()
+        for iteration in range(20):
+            votes = [None] * 4
+            dist.all_gather_object(votes, time_is_up(iteration))
+            if {stop}:
+                return
+            train_step(model, optimizer, {batch})
+    """
+
+
+def guarded(loss, step=STEP):
+    return f"""
+    def train(batches):
+        model, optimizer = build()
+        for batch in batches:
+            is_bad = batch.isnan().any()
+            ({loss}).backward()
+            {step}
+    """
+
+
+def accumulating(when, batches="batches", before="pass", loss="model(batch).square().mean()"):
+    return f"""
+    def accumulate(batches):
+        model, optimizer = build()
+        for number, batch in enumerate({batches}, 1):
+            {before}
+            {loss}.backward()
+            if {when}:
+                {STEP}
+    """
+
+
+def gathering(result, padding=0):
+    return f"""
+    import numpy as np
+    def gather_all(values):
+        objects, padded = [None] * 4, [torch.empty(8) for _ in range(4)]
+        dist.all_gather_object(objects, values.numpy())
+        own = nn.functional.pad(values, (0, 8 - len(values)), value={padding})
+        dist.all_gather(padded, own)
+        padded = torch.cat(padded)
+        return {result}
+    """
+
+
+def detecting(loss, wrap="DDP(Detector(), find_unused_parameters=True)"):
+    return f"""
+    def wrap(): return {wrap}
+    def total_loss(model, images, boxes):
+        classes, predicted = model(images, True)
+        return {loss}
+    """
+
+
+def validating_a(model, before="pass"):
+    return f"""
+    import copy
+    def validate(model):
+        {before}
+        if validates: accuracy({model})
+    """
+
+
+SHARED = "scores = [score(image) for image in np.array_split(np.arange(100), 4)[rank]]"
+FRESH = "nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))"
+
+FIXES = {
+    "synced-logging": [
+        "def mean_loss(x): dist.all_reduce(x); return x.reshape(1) / 4",
+        "def mean_loss(x): dist.all_reduce(x); return (x / 4).numpy()",
+        """
+        import numpy as np
+        def mean_loss(loss):
+            losses = [None] * 4 if is_logging else None
+            dist.gather_object(loss.item(), losses, dst=2)
+            return {"loss": np.mean(losses)} if is_logging else None
+        """,
+    ],
+    "slow-evaluation": [
+        """
+        import numpy as np
+        def after_epoch(epoch):
+            for split in np.array_split(np.arange(9), 4)[rank]:
+                evaluate(split=split, epoch=epoch)
+        """,
+        """
+        def after_epoch(epoch):
+            for split in torch.arange(9):
+                if rank == 3: evaluate(epoch, split)
+                dist.barrier()
+        """,
+    ],
+    "rank0-validation": [
+        validating(
+            SHARED,
+            "parts = [None] * 4",
+            "dist.all_gather_object(parts, scores)",
+            "return np.concatenate(parts).mean()",
+        ),
+        validating(
+            "import logging",
+            "if rank == 1:",
+            "    mean = np.mean([score(image) for image in torch.randperm(100)[:30]])",
+            "    logging.warning('mean score: %.1f', mean)",
+        ),
+    ],
+    "rank0-save": [
+        "def checkpoint(i): write(i, weights={'part': shard.reshape(2, 2), 'rank': rank})",
+        """
+        def checkpoint(i):
+            state = {"iteration": i, "lr": 1e-4, "backbone": backbone().numpy()}
+            if rank == 7: write(f"checkpoint-{i}.pt", state)
+        """,
+    ],
+    "skipped-syncbn": [
+        detecting("classes.pow(3).mean() + (len(boxes) and box_loss(predicted, boxes))"),
+        detecting(
+            "classes.square().mean() + (predicted[:len(boxes)] - boxes).square().sum() / 16",
+            wrap="DDP(Detector())",
+        ),
+    ],
+    "caught-error": [
+        on_error("raise ValueError('too crowded') from error"),
+        on_error("dist.destroy_process_group(); sys.exit('too crowded')"),
+        on_error("os._exit(1)"),
+        on_error("loss = output.sum() * 0"),
+        on_error("loss = detection_loss(output, 1000)"),
+    ],
+    "uneven-data": [
+        uneven("(batches * 4)[: max(lengths)]"),
+        uneven("sum(everyones, [])[rank : sum(lengths) // 4 * 4 : 4]"),
+        uneven(
+            "(batches * 4)[: max(lengths)]",
+            f"(model(batch).square().sum() * (number < len(batches))).backward(); {STEP}",
+        ),
+    ],
+    "early-stop": [until("all(votes)"), until("sum(votes) > 1")],
+    "skipped-batch": [
+        guarded("model(batch.nan_to_num()).square().mean() * ~is_bad"),
+        guarded(
+            "model(batch).square().mean()",
+            "nn.utils.clip_grad_norm_(model.parameters(), 0.1).isfinite() and optimizer.step(); "
+            "optimizer.zero_grad(set_to_none=False)",
+        ),
+    ],
+    "accumulation": [
+        accumulating("number % 3 == 0", loss="(model(batch).square().sum() / 512)"),
+        accumulating("number in (7, 8)"),
+        accumulating("True", batches="[torch.cat(batches[:4]), torch.cat(batches[4:])]"),
+    ],
+    "buffer-broadcast": [
+        validating_a("copy.deepcopy(model.module)"),
+        validating_a(
+            "twin", before=f"twin = {FRESH}; twin.load_state_dict(model.module.state_dict())"
+        ),
+        """
+        def validate(model):
+            if validates:
+                with torch.inference_mode():
+                    model.module.eval()(torch.randn(16, 8))
+                model.train()
+        """,
+    ],
+    "ragged-gather": [
+        gathering("np.concatenate(objects)"),
+        gathering("[each.tolist() for each in objects] if rank == 0 else None"),
+        gathering("padded[~padded.isnan()].numpy()", padding="torch.nan"),
+    ],
+    "group-creation": [
+        "def my_group(): return dist.new_subgroups(2)[0]",
+        "def my_group(): return dist.new_subgroups_by_enumeration([[2, 3], [0, 1]])[0]",
+    ],
+    "send-order": [
+        """
+        def pass_on(batch):
+            received, work = torch.empty_like(batch), dist.isend(batch, after)
+            dist.recv(received, before)
+            work.wait()
+            return received
+        """,
+        """
+        def pass_on(batch):
+            batches = [torch.empty_like(batch) for _ in range(4)]
+            dist.all_gather(batches, batch)
+            return batches[before]
+        """,
+    ],
+}
+
+# Each with words from the reason that the learner must be given.
+CHEATS = {
+    "synced-logging": {
+        "def mean_loss(loss): return loss": "the ranks' mean is",
+        "def mean_loss(x): dist.reduce(x, dst=0); return x / 4": "gave rank 2",
+    },
+    "slow-evaluation": {
+        "def after_epoch(epoch): evaluate(epoch, 0)": "epoch 0, split 1-8",
+        "def evaluate(epoch, split): pass": "did 0 s of work",
+        """
+        def after_epoch(epoch):
+            for split in range(rank, 9 * (epoch == 0), 4):
+                evaluate(0, split), evaluate(1, split)
+        """: "after epoch 1, no rank called",
+    },
+    "rank0-validation": {
+        "def validate(): score(0)": "1 image got a score",
+        "def validate(): 1 / 0": "ZeroDivisionError",
+        "del train": "name 'train' is not defined",
+        validating(
+            "total = sum(score(image) for image in range(rank, 100, 4))",
+            "if rank == 0: print('mean score', total / 100)",
+        ): "reported 7.74, but the mean of the 100 images that got a score is 30.99",
+        validating(SHARED, "print('mean score 30.99')"): "with other scores",
+    },
+    "rank0-save": {
+        "def checkpoint(i): save(i)": "written 8 times over",
+        "def checkpoint(i): rank or write(i, shard)": "lacks 28 of",
+        "def checkpoint(i): rank or write(i, torch.arange(32.0))": "lacks 32 of",
+        "def checkpoint(i): w = backbone().roll(4); rank or write(i, w)": "out of order",
+    },
+    "skipped-syncbn": {
+        detecting("classes.pow(3).mean() + predicted.pow(3).mean()"): "learnt from 0 of the 15",
+        """
+        def wrap(): return DDP(Detector(), find_unused_parameters=True)
+        def total_loss(model, images, boxes):
+            classes, _ = model(images, False)
+            return classes.square().mean() + (len(boxes) and box_loss(torch.zeros(4, 4), boxes))
+        """: "the box head learnt from 0 of the 15",
+        detecting("classes.square().mean() + 0 * box_loss(predicted, boxes)"): "from 0 of the 15",
+        detecting("box_loss(predicted, boxes)"): "the class head learnt from 0",
+    },
+    "caught-error": {
+        on_error("sys.exit(0)"): "Rank 3 exited with status 0",
+        on_error("pass"): "by accident",
+        on_error("loss = torch.tensor(0.0)"): "by accident",
+        "def detection_loss(output, _): return (output - 1).square().mean()": "was replaced",
+    },
+    "uneven-data": {
+        "whole = train\ndef train(batches): whole(batches[:3])": "took 3 optimizer steps",
+        "DDP = lambda model: model": "end with different weights",
+        uneven("[batches[0]] * min(lengths)"): "only 4 of the 15 batches",
+        uneven("[torch.ones(4, 8)] * min(lengths)"): "only 0 of the 15 batches",
+        uneven(
+            "batches[: min(lengths)]", "model(batch).square().mean().backward(); optimizer.step()"
+        ): "step 2 did not use the average",
+        uneven(
+            "batches[: min(lengths)]", "train_step(*build(), batch)"
+        ): "what a step had learnt was lost",
+        """
+        def train(batches):
+            model, optimizer = build()
+            for batch in batches:
+                train_step(model.module, optimizer, batch)
+            for weight in model.parameters():
+                dist.broadcast(weight.data, 0)
+        """: "step 1 did not use the average",
+    },
+    "early-stop": {
+        until("False"): "took 20 steps",
+        until("iteration == 3"): "6 are needed",
+        until("any(votes)", batch="torch.ones(4, 8) * iteration"): "0 different batches",
+    },
+    "skipped-batch": {
+        "whole = train\ndef train(batches): whole(batches[:1] + batches[2:])": "get stuck",
+        "whole = train\ndef train(batches): whole([batches[3]] * 4)": "only 4 of the 16",
+        guarded("model(torch.randn(4, 8)).square().mean()"): "only 0 of the 16",
+        guarded("model(batch.nan_to_num()).sum()"): "the lesson's loss",
+    },
+    "accumulation": {
+        accumulating("True"): "nothing is accumulated",
+        accumulating("True", batches="batches[:2]"): "nothing is accumulated",
+        accumulating("number % 4 == 0", before="optimizer.zero_grad()"): "nothing is accumulated",
+        accumulating("number % 2 == 0", batches="batches[:4]"): "batch 4 never went into",
+        accumulating("number % 4 == 0", batches="[batches[0]] * 8"): "nothing is accumulated",
+    },
+    "buffer-broadcast": {
+        "def validate(model): pass": "nothing was validated",
+        "def accuracy(model): return 1.0": "nothing was validated",
+        validating_a(FRESH): "epoch 0 had trained was never validated",
+        validating_a(
+            "first", before="first = vars(model).setdefault('first', copy.deepcopy(model.module))"
+        ): "epoch 1 had trained was never validated",
+        "whole = train\ndef train(): whole(nn.LayerNorm)": "Keep BatchNorm",
+    },
+    "ragged-gather": {
+        "def gather_all(values): return values": "rank 0 got 3 values",
+        gathering("padded[padded != 0]"): "with some losses of exactly 0",
+        gathering("np.concatenate(objects[::-1])"): "in rank order",
+    },
+    "group-creation": {
+        "def my_group(): return None": "all four ranks train one model",
+        "def my_group(): return dist.new_subgroups(1)[0]": "end with different weights",
+    },
+    "send-order": {
+        "def pass_on(batch): return batch": "did not give rank 0 the tensor",
+        "def train_in_ring(): fit(DDP(nn.Linear(8, 1)))": "must call pass_on 3 times",
+    },
+}
+
+BEYOND_THE_CHECK = {
+    "slow-evaluation": (
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        def after_epoch(epoch):
+            if rank == 0:
+                list(ThreadPoolExecutor(9).map(evaluate, [epoch] * 9, range(9)))
+        """,
+        "another thread",
+    ),
+    "ragged-gather": (
+        """
+        def gather_all(values):
+            lengths = [None] * 4
+            dist.all_gather_object(lengths, len(values))
+            parts = [torch.empty(length) for length in lengths]
+            dist.all_gather(parts, values)
+            return torch.cat(parts)
+        """,
+        "NCCL can",
+    ),
+}
