@@ -36,7 +36,8 @@ def launch(
         module: `script` names a module, as with `torchrun -m`.
         timeout: seconds that replace the timeouts which the script gives its groups.
         fast_forward: skip ahead whenever the ranks only wait, or sit in delays or `ddpkit.sleep`.
-        backend: "gloo", "nccl", or "auto" for NCCL when every rank can have a GPU.
+        backend: "gloo", "nccl", or "auto" for NCCL when every rank can have a GPU. With "nccl",
+            the ranks share the GPUs if there are too few.
         cpu_swap: on gloo, give the script gloo for NCCL and the CPU for CUDA.
         schedule: steps and faults to replay, from `world.schedule()` or `ddpkit.check`.
         find_causes: record the branches that the ranks take, to name the line where they part.

@@ -53,7 +53,8 @@ def add_script_arguments(parser: argparse.ArgumentParser, nproc: int | None) -> 
         "--backend",
         choices=["auto", "gloo", "nccl"],
         default="auto",
-        help="auto is NCCL if every rank can have a GPU, and otherwise gloo on the CPU",
+        help="auto is NCCL if every rank can have a GPU, and otherwise gloo on the CPU; "
+        "with nccl, the ranks share the GPUs if there are too few",
     )
     add(
         "--no-cpu-swap",
