@@ -188,6 +188,14 @@ def has_cpu_kernel(op: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(op, "CPU"))
 
 
+def cpu_attention_ops() -> tuple[Any, Any]:
+    """Its forward and its backward."""
+    return (
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+    )
+
+
 def let_sync_batch_norm_take_cpu() -> None:
     """Its forward accepts GPUs and the custom device. Make it ask for the CPU's name instead."""
     forward = torch.nn.SyncBatchNorm.forward

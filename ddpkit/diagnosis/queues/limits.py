@@ -23,6 +23,7 @@ _SPEAKS_OF_GPU = re.compile(
     r"(?i:(?<![a-z])(cuda|gpus?|nccl|gloo|nvidia|nvcc|triton|cudnn)(?![a-z]))|'CPU'|\bCPU tensor"
     r"|['\"]cpu['\"]|named '(flash_attn|apex|transformer_engine|xformers|cupy|pynvml)"
     r"|^RuntimeError: .*(BFloat16|Half|mixed dtype)|accelerator device|supported devices"
+    r"|aten\.\w*(_cpu|mkldnn|onednn|slow_conv)"
 )
 _NO_SIGN = re.compile(
     r"OutOfMemoryError|NameError|KeyError|AttributeError: '\w+' object .* '(cuda|\w*gpu\w*)'"

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ddpkit.rank import internals
 from ddpkit.rank.calls import backends
 from ddpkit.rank.calls.groups import NEVER
+from ddpkit.rank.cpu.attention import shard_attention_on_cpu
 from ddpkit.rank.cpu.callers import is_program_asking
 from ddpkit.rank.cpu.notice import say_once
 from ddpkit.rank.cpu.tensors import landing
@@ -95,4 +96,5 @@ def _without_grad(value: Any) -> Any:
 def _mesh(
     original: Callable[..., None], mesh: Any, /, device_type: str, *args: Any, **kwargs: Any
 ) -> None:
+    shard_attention_on_cpu()
     original(mesh, str(landing(device_type)), *args, **kwargs)

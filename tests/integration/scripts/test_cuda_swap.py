@@ -121,6 +121,40 @@ def test_fsdp_keeps_what_it_moves_off_the_gpu(script, launch, offload):
     assert_clean(launch(name))
 
 
+@pytest.mark.parametrize(
+    ("mask", "placement", "is_local"),
+    [
+        (None, None, True),
+        ((5, 5), "Replicate()", True),
+        ((2, 1, 5, 5), "Replicate()", True),
+        ((2, 4, 5, 5), "Shard(1)", True),
+        ((2, 4, 5, 5), "Replicate()", False),
+    ],
+)
+def test_attention_is_sharded_by_head(script, launch, mask, placement, is_local):
+    name = script(f"""
+        from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+        from torch.nn.functional import scaled_dot_product_attention as attend
+        mesh = init_device_mesh("cuda", (2,))
+        torch.manual_seed(0)
+        whole = torch.randn(2, 4, 5, 8, requires_grad=True)
+        mask = {mask} and torch.randn({mask})
+        (expected := attend(whole, whole, whole, mask)).square().sum().backward()
+
+        mine = lambda tensor: tensor.detach().chunk(2, dim=1)[rank]
+        heads = DTensor.from_local(mine(whole), mesh, [Shard(1)]).requires_grad_()
+        if mask is not None:
+            mask = DTensor.from_local(mask, mesh, [Replicate()]).redistribute(mesh, [{placement}])
+        got = attend(heads, heads, heads, mask).redistribute(mesh, [Shard(1)]).to_local()
+        got.square().sum().backward()
+        torch.testing.assert_close(got, mine(expected))
+        grad = heads.grad.redistribute(mesh, [Shard(1)]).to_local()
+        torch.testing.assert_close(grad, mine(whole.grad))
+    """)
+    assert_clean(world := launch(name))
+    assert ("made no collective" in world.diagnose().notes[0]) == is_local
+
+
 def test_spawned_workers_have_the_swap_from_their_first_line(script, launch, capsys):
     name = script("""
         ONE = torch.ones(1).cuda()

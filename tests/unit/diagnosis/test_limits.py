@@ -31,6 +31,7 @@ def test_what_only_a_gpu_can_do_is_a_limit(summary):
         ("AssertionError", "assert x.is_cuda"),
         ("AssertionError", "assert x.device == device"),
         ("ValueError: the model must be on a GPU", "raise ValueError(message)"),
+        ("NotImplementedError: Operator aten._ctc_for_cpu.default has no strategy", "f(x)"),
         ("ModuleNotFoundError: No module named 'flash_attn'", "import flash_attn"),
         ("RuntimeError: mat1 and mat2 must have the same dtype, but got Float and Half", "f(x)"),
     ],

@@ -1,0 +1,39 @@
+"""Attention on DTensors, as tensor parallelism runs it. torch shards only its kernels for GPUs."""
+
+import functools
+from typing import Any
+
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from ddpkit.rank import internals
+
+_BATCH, _HEADS = 0, 1
+
+
+@functools.cache
+def shard_attention_on_cpu() -> None:
+    """By batch or by head, as on GPUs, so that it needs no collective there or here."""
+    # Not at the top: this import is slow, and only a program with a mesh needs it.
+    from torch.distributed.tensor.experimental import register_sharding
+
+    forward, backward = internals.cpu_attention_ops()
+    register_sharding(forward)(functools.partial(_shardings, 2, 3))
+    register_sharding(backward)(functools.partial(_shardings, 3, 6))
+
+
+def _shardings(
+    outputs: int, inputs: int, *_: object, attn_mask: Any = None, **__: object
+) -> list[tuple[list[Placement], list[Placement]]]:
+    shardings: list[tuple[list[Placement], list[Placement]]] = []
+    for placement in Replicate(), Shard(_BATCH), Shard(_HEADS):
+        mask = [] if attn_mask is None else [_for_mask(placement, attn_mask.shape)]
+        # DTensor does not redistribute a keyword argument, so the mask must fit as it is.
+        if not mask or mask[0] in attn_mask.placements:
+            shardings.append(([placement] * outputs, [placement] * inputs + mask))
+    return shardings
+
+
+def _for_mask(placement: Placement, shape: tuple[int, ...]) -> Placement:
+    """A mask that is broadcast over the sharded dimension stays whole."""
+    is_split = isinstance(placement, Shard) and len(shape) == 4 and shape[placement.dim] > 1
+    return placement if is_split else Replicate()
