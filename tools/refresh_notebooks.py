@@ -6,11 +6,13 @@ import sys
 import sysconfig
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
 from nbformat import NotebookNode
+from traitlets.config import Config
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = ROOT / "notebooks"
@@ -19,12 +21,19 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 _SHORTENED = [NOTEBOOKS, Path(sysconfig.get_path("purelib")), ROOT]  # the longest first
 
 
+def over_unix_sockets() -> Config:
+    """A TCP port that Jupyter has picked can be taken by a rank before the kernel binds it."""
+    prefix = Path(tempfile.gettempdir(), f"kernel-{uuid.uuid4().hex}")
+    return Config(KernelManager={"transport": "ipc", "ip": str(prefix)})
+
+
 def refresh(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     if not any(cell.cell_type == "code" for cell in notebook.cells):
         return
     NotebookClient(
         notebook,
+        config=over_unix_sockets(),
         timeout=300,
         record_timing=False,
         store_widget_state=False,

@@ -24,6 +24,7 @@ _C: Any = torch._C
 
 BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 REDISPATCH = torch.ops.c10d.barrier.default.redispatch.__code__
+HANDLE_LOOKUP = ("_handle", "__get__")  # what it calls before the back end: a lazy property
 META_KEY = _C.DispatchKey.Meta
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 will_backward_run: Callable[[Any], bool] = _C._will_engine_execute_node

@@ -151,7 +151,9 @@ class Recorder:
     def _settle(self, calls: list[Call], error: BaseException, is_launched: bool) -> None:
         """Leave the ledger true after the back end, or the job's signal handler, has raised."""
         is_interruption = signals.is_from_signal(error)
-        is_launched &= not signals.came_on_entry(error, of=internals.REDISPATCH)
+        is_launched &= not signals.came_before_work(
+            error, internals.REDISPATCH, internals.HANDLE_LOOKUP
+        )
         for call in calls:
             if is_launched and call not in self._watched:
                 is_failure = isinstance(error, Exception) and not is_interruption

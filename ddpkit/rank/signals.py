@@ -4,6 +4,7 @@ A handler runs between any two lines of the main thread, so also in the middle o
 """
 
 import signal
+from collections.abc import Container
 from itertools import pairwise
 from types import CodeType, FrameType, TracebackType
 
@@ -12,12 +13,16 @@ def is_from_signal(error: BaseException) -> bool:
     return not isinstance(error, Exception) or _interrupted(error) is not None
 
 
-def came_on_entry(error: BaseException, of: CodeType) -> bool:
-    """Whether the signal came as that function was entered, before its first line."""
-    entry = _interrupted(error)
-    return (
-        entry is not None and entry.tb_frame.f_code is of and entry.tb_lineno == of.co_firstlineno
-    )
+def came_before_work(error: BaseException, of: CodeType, preparations: Container[str]) -> bool:
+    """Whether the signal came as that function was entered, or in a callee of those names."""
+    interrupted, entry = _interrupted(error), error.__traceback__
+    while entry and entry.tb_frame.f_code is not of:
+        entry = entry.tb_next
+    if entry is None or interrupted is None:
+        return False
+    if entry is interrupted:
+        return entry.tb_lineno == of.co_firstlineno
+    return entry.tb_next is not None and entry.tb_next.tb_frame.f_code.co_name in preparations
 
 
 def _interrupted(error: BaseException) -> TracebackType | None:

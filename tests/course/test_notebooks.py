@@ -15,7 +15,7 @@ from ddpkit.lessons.checking import EXERCISES
 from tests.course.notebooks import FIRST_EDITION, PATHS, cells, fenced, lesson_of, rank_code
 from tests.helpers import eventually, is_gone, states
 from tools.draw_diagrams import IMAGES, diagrams
-from tools.refresh_notebooks import NOTEBOOKS, ROOT, machine_paths, refresh
+from tools.refresh_notebooks import NOTEBOOKS, ROOT, machine_paths, over_unix_sockets, refresh
 
 every_notebook = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 
@@ -81,11 +81,16 @@ def printed(notebook):
     return "\n".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
 
 
+def client_for(notebook, **options):
+    options |= {"config": over_unix_sockets(), "resources": {"metadata": {"path": NOTEBOOKS}}}
+    return NotebookClient(notebook, timeout=150, **options)
+
+
 # The incident starts real jobs, which is slow, so test_job.py covers a rerun of its cells.
 @pytest.mark.parametrize("path", PATHS[1:], ids=lambda path: path.stem)
 def test_run_all_then_each_cell_again(path):
     notebook = nbformat.read(path, as_version=4)
-    client = NotebookClient(notebook, timeout=150, resources={"metadata": {"path": NOTEBOOKS}})
+    client = client_for(notebook)
     with client.setup_kernel():
         for index, cell in enumerate(notebook.cells):
             client.execute_cell(cell, index)
@@ -160,8 +165,7 @@ def test_the_incidents_solution_ends_its_hang(tmp_path):
 
 def run_cells(*sources):
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    resources = {"metadata": {"path": NOTEBOOKS}}
-    NotebookClient(notebook, timeout=150, allow_errors=True, resources=resources).execute()
+    client_for(notebook, allow_errors=True).execute()
     return [printed(nbformat.v4.new_notebook(cells=[cell])) for cell in notebook.cells]
 
 

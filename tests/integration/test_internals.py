@@ -30,6 +30,7 @@ NAMES = [
     (DistributedDataParallel, "_build_debug_param_to_name_mapping"),
     (DistributedDataParallel, "_ddp_init_helper"),
     (dist, "_register_comm_hook"),
+    (torch.ops.c10d.barrier.default, "_handle"),
     (torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu"),
     (torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward"),
     (dist.Reducer, "_set_static_graph"),

@@ -32,6 +32,26 @@ def record(tmp_path):
     return record
 
 
+def test_a_call_that_a_signal_stops_just_before_the_back_end_is_not_counted(record):
+    printed, trace = record("""
+        import signal, sys, torch, torch.distributed as dist
+        JOIN
+        def handler(*_):
+            raise TimeoutError
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "_handle":
+                signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, handler)
+        sys.setprofile(interrupt)
+        try:
+            dist.all_reduce(torch.ones(1))
+        except TimeoutError:
+            print("interrupted")
+        dist.barrier()
+    """)
+    assert (printed, trace.ranks[0].last_seq) == (["interrupted"], {"default": 1})
+
+
 def test_an_exception_from_a_signal_handler_reaches_the_script(record):
     printed, trace = record("""
         import functools, json, signal, torch, torch.distributed as dist

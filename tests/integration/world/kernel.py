@@ -3,12 +3,18 @@
 import re
 
 import psutil
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
+
+from tools.refresh_notebooks import over_unix_sockets
 
 
 class Kernel:
     def __init__(self):
-        self.manager, self.client = start_new_kernel()
+        self.manager = KernelManager(config=over_unix_sockets())
+        self.manager.start_kernel()
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=60)
 
     def run(self, code, on_text=lambda text: None):
         """The cell's status, and all that it showed as text."""
