@@ -1,7 +1,7 @@
 """Turning one rank's journal into records."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -68,6 +68,8 @@ class History:
         self._unfinished: dict[int, Entry] = {}
         self._finished: deque[Entry] = deque(maxlen=KEPT)
         self._finished_count = 0
+        self._records: dict[int, Collective] = {}  # of the finished calls,
+        self._records_until = 0  # as they were at this count
         # Sends and recvs are matched by counting, which takes each channel's latest call.
         self._latest_of_channel: OrderedDict[object, Entry] = OrderedDict()
 
@@ -124,12 +126,14 @@ class History:
 
     def collectives(self, latest: int) -> tuple[Collective, ...]:
         """All that it takes to tell who waits for whom, and the `latest` finished calls."""
-        finished = chain(islice(reversed(self._finished), latest), self._latest_of_channel.values())
-        entries = {entry.slot.id: entry for entry in finished} | self.pinned | self._unfinished
-        for kept in self._kept.values() if latest >= KEPT else ():
-            entries = kept | entries
-        in_order = map(entries.__getitem__, sorted(entries))
-        return tuple([entry.record or self._record(entry) for entry in in_order])
+        entries = chain(self._latest_of_channel.values(), self.pinned.values())
+        if latest < KEPT:
+            records = self._by_id(islice(reversed(self._finished), latest))
+        else:
+            kept = chain.from_iterable(each.values() for each in self._kept.values())
+            records = self._by_id(kept) | self._all_finished()
+        records |= self._by_id(chain(entries, self._unfinished.values()))
+        return tuple(map(records.__getitem__, sorted(records)))
 
     def keep_near(self, group: str, call_id: int) -> None:
         """Keep the calls around this one, with their paths, until `release`."""
@@ -161,6 +165,18 @@ class History:
 
     def close(self) -> None:
         self._reader.close()
+
+    def _by_id(self, entries: Iterable[Entry]) -> dict[int, Collective]:
+        return {entry.slot.id: entry.record or self._record(entry) for entry in entries}
+
+    def _all_finished(self) -> dict[int, Collective]:
+        """Every step asks for these, so only those that have finished since are added."""
+        new = list(islice(reversed(self._finished), self._finished_count - self._records_until))
+        self._records |= self._by_id(reversed(new))
+        self._records_until = self._finished_count
+        for call_id in list(islice(self._records, max(len(self._records) - KEPT, 0))):
+            del self._records[call_id]
+        return self._records
 
     def _take(self, entry: Entry) -> None:
         slot, call = entry.slot, entry.note.template
