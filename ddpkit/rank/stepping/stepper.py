@@ -53,10 +53,11 @@ class Stepper:
         self._woken = 0
         self._sleep_fault: Fault | None = None
         self._faults: dict[Fault, random.Random] = {}
+        self._named: dict[str, bool] = {}  # by a library's file; every call into one asks
 
     def set_advance(self, advance: Advance) -> None:
         with self._status.lock:
-            self._advance = advance
+            self._advance, self._named = advance, {}
             self.wants_pause = advance.how == "pause" and not self._held
             self._permit = self._held and advance.how == "step"
             if self._held and advance.how != "pause":
@@ -75,6 +76,7 @@ class Stepper:
 
     def plant(self, fault: Fault) -> None:
         self._faults = self._faults | {fault: random.Random(f"{fault.seed} {fault.rank}")}
+        self._named = {}
 
     def remove(self, fault: Fault) -> None:
         with self._status.lock:
@@ -84,7 +86,7 @@ class Stepper:
 
     def begin_cell(self, file: str, paused: bool, stop_before: Breakpoint | None) -> None:
         """Get ready for a cell. A pause that was asked of the idle rank applies to it."""
-        self._main_file, self._breakpoint = file, stop_before
+        self._main_file, self._breakpoint, self._named = file, stop_before, {}
         self._permit = self.wants_pause = False
         if paused:
             self._advance = Advance("step")
@@ -181,14 +183,26 @@ class Stepper:
         elif advance.place and self._is_at(advance.place, site):
             self.hold()
         for fault in self._faults:
-            if fault.kind != "skip" and self._is_at(fault.place, site):
+            place = fault.place
+            if place.line == site.line and fault.kind != "skip" and self._is_at(place, site):
                 self._fire(fault, None)
 
     def _is_named(self, file: str) -> bool:
-        for place in self._advance.place, *(fault.place for fault in self._faults):
-            if place and place.file and file.endswith(place.file) and not frames.is_own(file):
-                return True
-        return False
+        named = self._named  # first, so that an answer from before a change goes with it
+        if (answer := named.get(file)) is None:
+            places = (self._advance.place, *(fault.place for fault in self._faults))
+            answer = named[file] = not frames.is_own(file) and any(
+                file.endswith(place.file) and not self._is_users(place.file)
+                for place in places
+                if place and place.file
+            )
+        return answer
+
+    def _is_users(self, name: str) -> bool:
+        """Many libraries have a train.py too, which a place in the user's own does not mean."""
+        if f"{os.sep}{self._main_file}".endswith(os.sep + name):
+            return True
+        return os.path.exists(name) and not frames.is_library(os.path.abspath(name))
 
     def _is_at(self, place: Place, site: Site) -> bool:
         return place.is_line(site.file, site.line, self._main_file)

@@ -143,6 +143,21 @@ def test_faults_and_run_to_work_at_a_librarys_line(script, launch):
     assert (only_finding(world).kind, only_finding(world).culprits) == ("slow-rank", [1])
 
 
+def test_a_line_of_the_users_file_is_not_one_of_a_library_with_that_name(script, launch, tmp_path):
+    (tmp_path / "site-packages/fitter").mkdir(parents=True)
+    (tmp_path / "site-packages/fitter/train.py").write_text("\n" * 50 + LIBRARY)
+    name = script(FIT.replace("import fitter", "import fitter.train as fitter"))
+    world = launch(name, paused=True)
+    world.inject("exception", 1, line="train.py:54")
+    world.resume()
+    assert not world.diagnose().findings
+
+    world = launch(name, paused=True)
+    world.inject("exception", 1, line="fitter/train.py:54")
+    world.resume()
+    assert only_finding(world).culprits == [1]
+
+
 @pytest.mark.usefixtures("library")
 def test_check_plans_one_run_a_rank_for_all_sites_a_frameworks_too(script, launch):
     world = launch(script(FIT))
