@@ -23,28 +23,43 @@ _ACCENTS = {
     "clear": "var(--jp-success-color1, #388e3c)",
 }
 
-_PRE = "margin:4px 0 0;line-height:1.35;white-space:pre-wrap;overflow-wrap:anywhere;background:none"
+# JupyterLab breaks a `pre` in the middle of words unless it is told otherwise.
+_PRE = (
+    "margin:4px 0 0;line-height:1.35;background:none;"
+    "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
+)
+_HANGING = "display:block;box-sizing:border-box;padding-left:{0}ch;text-indent:-{0}ch"
+_CODE_INDENT = 12
+
+
+class _Paragraph(NamedTuple):
+    """Prose that wraps to the right of its label: at a fixed width in text, to fit in HTML."""
+
+    label: str
+    words: str
+
+
+_Line = str | _Paragraph
 
 
 class _Block(NamedTuple):
     headline: str
     accent: str
-    lines: list[str]
-    folds: dict[str, list[str]]  # the lines that wait for a click, under what is clicked
+    lines: list[_Line]
+    folds: dict[str, list[_Line]]  # the lines that wait for a click, under what is clicked
 
 
 def text(report: Report, withhold: bool = False) -> str:
     """With `withhold`, it leaves out the cause and the help."""
     blocks = _blocks(report, withhold)
-    return "\n\n".join("\n".join([block.headline, *block.lines]) for block in blocks)
+    return "\n\n".join("\n".join(map(_wrapped, [block.headline, *block.lines])) for block in blocks)
 
 
 def html(report: Report, links: bool = True, headed: bool = True) -> str:
     """`links` lead to the lessons. Unless it is `headed`, the first headline is left out."""
 
-    def pre(lines: list[str]) -> Markup:
-        words = "\n".join(lines)
-        return tag("pre", linked(words) if links else words, style=_PRE)
+    def pre(lines: list[_Line]) -> Markup:
+        return tag("pre", *(_row(line, links) for line in lines), style=_PRE)
 
     boxes = []
     for index, block in enumerate(_blocks(report, report.for_learner)):
@@ -65,40 +80,42 @@ def headline(finding: Finding) -> str:
 
 
 def _blocks(report: Report, withhold: bool) -> Iterator[_Block]:
-    def block(title: str, accent: str, finding: Finding, after: list[str]) -> _Block:
+    def block(title: str, accent: str, finding: Finding, after: list[_Line]) -> _Block:
         if not withhold:
             return _Block(title, accent, _body(finding, report.sources) + after, {})
         evidence = replace(finding, cause=None, likely=[], help="")
         lines = _body(evidence, report.sources) + after
         return _Block(title, accent, lines, _answers(finding, report.sources))
 
-    notes = [line for note in report.notes for line in _wrap("", note)]
+    notes = [line for note in report.notes for line in _prose("", note)]
     if not report.findings:
         yield _Block("No finding.", "clear", notes, {})
     for index, finding in enumerate(report.findings, 1):
         is_last = index == len(report.findings)
-        yield block(headline(finding), "finding", finding, ["", *notes] * (is_last and bool(notes)))
+        yield block(
+            headline(finding), "finding", finding, ["", *notes] if is_last and notes else []
+        )
     for warning in report.warnings:
         yield block(f"warning, {warning.kind}: {warning.headline}", "warning", warning, [])
 
 
-def _answers(finding: Finding, sources: Mapping[str, str]) -> dict[str, list[str]]:
+def _answers(finding: Finding, sources: Mapping[str, str]) -> dict[str, list[_Line]]:
     """The parts that a learner should have the chance to work out."""
     cause = _body(replace(finding, sites=[], seen=[], help=""), sources)
     folds = {
         "Show the cause" if finding.cause else "Show the likely cause": cause,
-        "Show the help (it gives the fix away)": _wrap("help:   ", finding.help),
+        "Show the help (it gives the fix away)": _prose("help:   ", finding.help),
     }
     return {label: lines for label, lines in folds.items() if lines}
 
 
-def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:
+def _body(finding: Finding, sources: Mapping[str, str]) -> list[_Line]:
     marks, cause = finding.sites[:_MOST_MARKS], finding.cause
     by_file: dict[str | None, list[Mark]] = {}
     for mark in [*(cause.marks if cause else []), *marks, *_caller_marks(marks)]:
         by_file.setdefault(mark.site.file if mark.site else None, []).append(mark)
 
-    lines = _wrap("cause:  ", f"{cause.summary}.") if cause else []
+    lines = _prose("cause:  ", f"{cause.summary}.") if cause else []
     for file, marks in by_file.items():
         if file is None:
             lines += [f"  {_label(mark)} (line unknown)" for mark in marks]
@@ -110,8 +127,8 @@ def _body(finding: Finding, sources: Mapping[str, str]) -> list[str]:
         lines.append(f"  and {len(finding.sites) - _MOST_MARKS} more lines")
     for label, sentences in ("seen:", finding.seen), ("likely:", finding.likely):
         for index, sentence in enumerate(sentences):
-            lines += _wrap(f"{'' if index else label:8}", sentence)
-    return lines + _wrap("help:   ", finding.help)
+            lines += _prose(f"{'' if index else label:8}", sentence)
+    return lines + _prose("help:   ", finding.help)
 
 
 def _caller_marks(marks: list[Mark]) -> list[Mark]:
@@ -165,20 +182,35 @@ def _label(mark: Mark) -> str:
     return ", ".join(filter(None, [name_ranks(mark.ranks) if mark.ranks else "", mark.note]))
 
 
-def _wrap(label: str, text: str) -> list[str]:
+def _prose(label: str, text: str) -> list[_Line]:
     """A line that starts with two spaces is a command, and stays whole so that it can be pasted."""
     indent = " " * (2 + len(label))
-    lines: list[str] = []
+    lines: list[_Line] = []
     for line in text.split("\n"):
         if line.startswith("  "):
             lines.append(indent + line)
-        else:
-            lines += textwrap.wrap(
-                line,
-                _WIDTH,
-                initial_indent=indent if lines else f"  {label}",
-                subsequent_indent=indent,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
+        elif line.strip():
+            lines.append(_Paragraph(indent if lines else f"  {label}", line))
     return lines
+
+
+def _wrapped(line: _Line) -> str:
+    if isinstance(line, str):
+        return line
+    return textwrap.fill(
+        line.words,
+        _WIDTH,
+        initial_indent=line.label,
+        subsequent_indent=" " * len(line.label),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _row(line: _Line, links: bool) -> Markup:
+    """A line that the browser wraps under its own start, so that the labels stay in view."""
+    if isinstance(line, str):
+        return tag("span", line, "\n", style=_HANGING.format(_CODE_INDENT))
+    words = linked(line.words) if links else line.words
+    style = f"{_HANGING.format(len(line.label))};max-width:{_WIDTH}ch"
+    return tag("span", line.label, words, "\n", style=style)

@@ -145,6 +145,33 @@ def test_in_a_narrow_window_what_differs_stays_whole(lab, ranks):
     expect(dashboard.get_by_text("seq 1", exact=True)).to_be_hidden()
 
 
+# Where each word of an element starts, and on how many lines it lies.
+WORDS = """element => {
+  const words = [], texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+  while (texts.nextNode()) {
+    for (const word of texts.currentNode.data.matchAll(/\\w+/g)) {
+      const range = new Range();
+      range.setStart(texts.currentNode, word.index);
+      range.setEnd(texts.currentNode, word.index + word[0].length);
+      const boxes = [...range.getClientRects()];
+      words.push({left: boxes[0].left, top: boxes[0].top, lines: boxes.length});
+    }
+  }
+  return words;
+}"""
+
+
+def test_in_a_narrow_window_a_verdict_wraps_between_words_and_beside_its_labels(lab):
+    lab.page.set_viewport_size({"width": 720, "height": 1400})
+    lab.open("log.ipynb", f"import ddpkit\nddpkit.explain({str(LOGS / 'rank0-save.log')!r})")
+    lab.run_all()
+    verdict = lab.page.locator(".jp-OutputArea pre").filter(has_text="help:").first
+    assert {word["lines"] for word in verdict.evaluate(WORDS)} == {1}
+    label, first, *rest = verdict.locator("span").filter(has_text="help:").evaluate(WORDS)
+    assert rest[-1]["top"] > label["top"]
+    assert min(word["left"] for word in rest) > first["left"] - 1
+
+
 def test_rich_output_bars_and_completion_in_a_rank_cell(lab):
     cell = """%%ranks
 import matplotlib.pyplot as plt, pandas as pd

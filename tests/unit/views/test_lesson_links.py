@@ -8,8 +8,8 @@ from ddpkit.diagnosis.report import Finding, Report
 NOTEBOOK = "02-how-collectives-pair-up.ipynb"
 
 
-def shown(padding=0):
-    help_ = f"<b>{'x' * padding} {lessons.PAIRING}"
+def shown():
+    help_ = f"<b> {lessons.PAIRING}"
     finding = Finding(kind="slow-rank", certainty="proven", headline="late", help=help_)
     return Report(world_size=2, findings=[finding])._repr_html_()
 
@@ -22,8 +22,7 @@ def test_a_lesson_links_to_the_nearest_copy(tmp_path, monkeypatch, folder):
     (here / folder / NOTEBOOK).touch()
     monkeypatch.chdir(here)
 
-    for padding in 0, 70:  # the second wraps the line before the name
-        assert re.findall('href="(.*?)"', shown(padding)) == [folder + NOTEBOOK]
+    assert re.findall('href="(.*?)"', shown()) == [folder + NOTEBOOK]
     assert "ddpkit lab" not in shown()
     assert "<b>" not in shown()
 
