@@ -18,8 +18,6 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpkit.rank.signals import is_from_signal
-
 _C: Any = torch._C
 
 BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
@@ -44,13 +42,10 @@ def reduce_op_names() -> dict[int | None, str]:
 
 
 def reduce_op_code(boxed: Any) -> int | None:
-    try:
+    if boxed._has_method("op"):  # not in torch 2.6
         return int(boxed._get_method("op")())  # half the cost of boxed.op()
-    except RuntimeError as error:  # torch 2.6 has no such method
-        if is_from_signal(error):
-            raise
-        reduce_op = getattr(callers_variable("opts"), "reduceOp", None)
-        return None if reduce_op is None else int(reduce_op.op)
+    reduce_op = getattr(callers_variable("opts"), "reduceOp", None)
+    return None if reduce_op is None else int(reduce_op.op)
 
 
 def callers_variable(name: str) -> Any:

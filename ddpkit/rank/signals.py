@@ -3,6 +3,7 @@
 A handler runs between any two lines of the main thread, so also in the middle of ddpkit's own.
 """
 
+import _signal  # type: ignore[import-not-found]
 import signal
 from collections.abc import Container
 from itertools import pairwise
@@ -30,7 +31,8 @@ def _interrupted(error: BaseException) -> TracebackType | None:
     while entry:
         entries.append(entry)
         entry = entry.tb_next
-    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
+    # signal.getsignal catches ValueError, and so would drop one that a handler raised inside it.
+    handlers = {getattr(_signal.getsignal(each), "__code__", None) for each in signal.Signals}
     for outer, inner in pairwise(entries):
         if inner.tb_frame.f_code in handlers or _was_given(inner.tb_frame, outer.tb_frame):
             return outer

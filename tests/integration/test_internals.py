@@ -82,6 +82,7 @@ NAMES = [
     (torch._C, "_current_autograd_node"),
     (torch._C, "_get_privateuse1_backend_name"),
     (torch._C.ScriptObject, "_get_method"),
+    (torch._C.ScriptObject, "_has_method"),
     (torch.ops.c10d.barrier.default, "_schema"),
     (torch.autograd.Variable, "_execution_engine"),
     (distributed_c10d, "_world"),

@@ -143,7 +143,8 @@ def test_completion_and_help_come_from_a_rank(kernel):
 def test_completion_does_not_wait_for_a_stuck_rank(kernel):
     kernel.ok("%%ranks\nimport ctypes\nmine = 1")
     kernel.ok("%%ranks --no-wait\nif rank < 2: ctypes.PyDLL(None).sleep(600)\ndist.barrier()")
-    eventually(lambda: "ranks 0,1: running, not responding" in kernel.ok("world.snapshot()"))
+    silent = "print([each.rank for each in world.snapshot().ranks if each.unresponsive])"
+    eventually(lambda: kernel.ok(silent) == "[0, 1]\n")
     eventually(lambda: kernel.ask("complete", "%%ranks\nmine")["matches"] == ["mine"])
     assert kernel.ask("complete", "%%ranks 0,1\nmine")["matches"] == []
 
