@@ -38,6 +38,10 @@ class Screen:
         message = eventually(lambda: re.findall(button, self.html))[index]
         self._dashboard._handle_custom_msg(self.fields | json.loads(html.unescape(message)), [])
 
+    def has_called(self, call):
+        """Wait for a click's call to return. It is made on a thread, and may overtake a wait()."""
+        eventually(lambda: f'<div class="dk-note">{call}</div>' in self.html)
+
     def compare(self, expression):
         self.fields["expression"] = expression
         self.click("Variables")
@@ -201,13 +205,15 @@ def test_run_to_divergence_and_step_line(world):
     world.run(UNEVEN, paused=True)
     screen = Screen(world)
     screen.click("Run to divergence")
+    screen.has_called("world.run_to_divergence()")
     screen.shows("▷ barrier")
     assert [rank.upcoming.seq for rank in world.wait().ranks] == [4] * 4
 
     world.cancel()
     world.run("breakpoint()\nx = 1\ny = 2")
     screen.click("Step line")
-    eventually(lambda: {rank.site.line for rank in world.wait().ranks} == {2})
+    screen.has_called("world.step_line()")
+    assert [rank.site.line for rank in world.wait().ranks] == [2] * 4
 
 
 def test_a_later_click_ends_a_run_to_divergence(spawn):
@@ -246,6 +252,7 @@ def test_a_pause_on_idle_ranks_shows_until_a_cancel_or_the_next_cell(world):
     screen.click("Pause")
     screen.shows("‖ idle, will pause")
     screen.click("Cancel")
+    screen.has_called("world.cancel()")
     eventually(lambda: "will pause" not in screen.text)
     assert {rank.state for rank in world.run("dist.barrier()").ranks} == {"idle"}
 
