@@ -59,6 +59,24 @@ def test_calls_that_were_all_queued_but_in_two_orders_are_a_cycle(nccl, ending):
     assert "ALLREDUCE" in str(world.watchdog_log())
 
 
+SLOW_GROUP_STREAMS = """
+    import time, imitated_cuda, imitated_nccl
+    def connect_late(original, backend, device):
+        if backend.stream is None:
+            original(backend, device)
+            backend.stream.enqueue(lambda: time.sleep(0.3))
+    imitated_cuda.wrap(imitated_nccl.Backend, "eager_connect_single_device", connect_late)
+"""
+
+
+def test_a_group_s_first_call_does_not_overtake_the_one_that_connects_it(nccl):
+    """The two are on different streams, and only NCCL's own order keeps them apart."""
+    world = nccl(3)
+    world.run(SLOW_GROUP_STREAMS, ranks=2)
+    world.run("dist.all_reduce(x, group=dist.new_group()); total = x.item()")
+    assert [world.eval("total", rank) for rank in range(3)] == [3, 3, 3]
+
+
 def test_a_stall_behind_an_async_call_is_not_put_down_to_the_hardware(nccl):
     world = nccl(3, timeout=5)
     world.run("later = True")

@@ -1,7 +1,8 @@
 """ProcessGroupNCCL as its source describes it, with gloo moving the data.
 
 A call returns once it is queued. A synchronous one runs on the caller's stream and has no Work, and
-the others run on their group's. A group's first call blocks until all members have made theirs.
+the others run on their group's. On whichever stream, a group's collectives run in the order of
+their calls (ncclLaunchPrepare). A group's first call blocks until all members have made theirs.
 """
 
 import contextlib
@@ -67,7 +68,7 @@ class Backend:
         self.options = None
         names = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
         self.blocking_wait = any(os.environ.get(name) == "1" for name in names)
-        self.stream = self.batch = None
+        self.stream = self.batch = self.latest_end = None
         self.aborted = False
         self.seq, self.completed, self.pending = 0, -1, []
         if not self.blocking_wait:
@@ -103,10 +104,16 @@ class Backend:
         if not synchronous:
             self.stream.wait_event(stream.record_event())
             stream = self.stream
+        # A lone send or recv has a communicator of its own, and a captured call does not run now.
+        in_order = op not in ("SEND", "RECV") and not cuda.is_capturing()
+        if in_order and self.latest_end is not None:
+            stream.wait_event(self.latest_end)
         kernel = functools.partial(self.run_kernel, launches)
         kernel.is_kernel = True
         stream.enqueue(kernel)
         work = Work(self, stream.record_event(), outputs)
+        if in_order:
+            self.latest_end = work.end
         if not cuda.is_capturing():
             self.seq += 1
             work.about = (self.seq, op, sum(each.numel() for each in outputs), time.monotonic())
