@@ -69,6 +69,12 @@ def test_cpu_tensors_work_beside_those_on_the_gpu(nccl):
     assert "tensors on the CPU" in only_finding(world).headline
 
 
+def test_a_long_run_of_calls_on_short_lived_cpu_tensors_ends(nccl):
+    world = nccl()
+    world.run("for done in range(1, 3001): dist.all_reduce(torch.ones(1))")
+    assert (states(world), world.eval("done")) == (["idle"] * 2, 3000)
+
+
 def test_a_stepped_rank_runs_ahead_and_a_pause_outlasts_the_timeout(nccl):
     world = nccl()
     world.run("import datetime; group = dist.new_group(timeout=datetime.timedelta(seconds=1))")

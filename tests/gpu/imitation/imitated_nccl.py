@@ -180,11 +180,26 @@ def wait(original, work, *args):
     return True
 
 
-def kernel(name, original, keyset, *args):
+def pass_to_gloo(op, args, at):
+    """Reach gloo by the op's CUDA kernel, since the imitation has taken the place of its CPU one.
+
+    Calling the replaced kernel would keep the GIL. That deadlocks with a worker of gloo's, which
+    takes the GIL to free a call's tensors while it holds the lock of its queue.
+    """
+    group = dist.ProcessGroup.unbox(args[at])
+    carrier = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    gloo = get_backend(group, torch.device("cpu"))
+    carrier._register_backend(torch.device("cuda"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    keyset = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    return op.redispatch(keyset, *args[:at], carrier.boxed(), *args[at + 1 :])
+
+
+def kernel(name, *args):
+    op = getattr(torch.ops.c10d, name).default
     at = next(i for i, each in enumerate(args) if isinstance(each, torch.ScriptObject))
     backend = backends.get(dist.ProcessGroup.unbox(args[at]))
     if backend is None:
-        return original.call_boxed(keyset, *args)
+        return pass_to_gloo(op, args, at)
     first = args[at - 1] if name == "barrier" else args[at - 1][0]
     if not cuda.is_on_gpu(first):
         raise RuntimeError("No backend type associated with device type cpu")
@@ -197,7 +212,7 @@ def kernel(name, original, keyset, *args):
         "send": lambda: gloo.send([first], options[0], 0),  # NCCL ignores tags
         "recv_": lambda: gloo.recv([first], options[0], 0),
     }[name]
-    names = [each.name for each in getattr(torch.ops.c10d, name).default._schema.arguments]
+    names = [each.name for each in op._schema.arguments]
     synchronous = dict(zip(names, args, strict=False)).get("async_op") is False
     if backend.batch is not None:
         backend.batch.append(launch)
@@ -280,8 +295,7 @@ factory, get_backend = c10d._new_process_group_helper, dist.ProcessGroup._get_ba
 
 def install():
     for name in OPS:
-        original = torch.library.get_kernel(f"c10d::{name}", "CPU")
-        library.impl(name, functools.partial(kernel, name, original), "CPU", with_keyset=True)
+        library.impl(name, functools.partial(kernel, name), "CPU")
     wrap(c10d, "_new_process_group_helper", create)
     c10d._set_pg_timeout = set_timeout
     wrap(dist.Work, "wait", wait)
