@@ -233,6 +233,7 @@ def tensors_are_let_go():
         deadline = time.monotonic() + 10  # the threads that saw them finish may hold the last few
         while len(tensors) > 5 and time.monotonic() < deadline:
             gc.collect()
+            time.sleep(0.05)  # gloo's threads need the GIL for each tensor that they free
         kept[way] = len(tensors) > 5
     return kept
 
