@@ -82,7 +82,7 @@ class Recorder:
         self._last_call = time.monotonic()
 
         internals.hide_from_compiler()
-        self._groups = Groups(rank, world_size, in_a_world=False)
+        self._groups = Groups(rank, world_size, self._ledger.has_unfinished, in_a_world=False)
         self._reader = CallReader(rank, self._groups)
         self._batches = Batches(self._pass_on)
         self._reader.intercept(self._kernel)

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -41,10 +41,13 @@ class Group:
 
 
 class Groups:
-    def __init__(self, rank: int, world_size: int, in_a_world: bool) -> None:
+    def __init__(
+        self, rank: int, world_size: int, has_unfinished: Callable[[Group], bool], in_a_world: bool
+    ) -> None:
         """Outside a world, groups are only watched: they are made just as the job asks."""
         self._in_a_world = in_a_world
         self._rank = rank
+        self._has_unfinished = has_unfinished
         self.creation = Group(GROUP_CREATION, tuple(range(world_size)), rank)
         # Held on to even after they are destroyed. If DDP's reducer drops the last reference, it
         # joins gloo's threads with the GIL held, while they may need it to free a tapped tensor.
@@ -63,7 +66,7 @@ class Groups:
         listed = backends.group_of_twin(process_group) or process_group
         if not internals.is_registered(listed):
             return None
-        self._known = {key: each for key, each in self._known.items() if _is_in_use(key[0])}
+        self._forget_destroyed()
         members = tuple(dist.get_process_group_ranks(listed))
         name = _name(listed, self._default_groups)
         config = dist.get_backend_config(listed)
@@ -82,6 +85,14 @@ class Groups:
     def let_go(self) -> None:
         """End the threads of destroyed groups. If they outlive Python, they can abort it."""
         self._known = {}
+
+    def _forget_destroyed(self) -> None:
+        """Keep those with an unfinished call, or gloo's own thread would free one, and abort."""
+        self._known = {
+            key: group
+            for key, group in self._known.items()
+            if _is_in_use(key[0]) or self._has_unfinished(group)
+        }
 
     def _create(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
@@ -107,8 +118,11 @@ class Groups:
         original(NEVER if self._in_a_world and isinstance(timeout, timedelta) else timeout, group)
         changed = group or dist.group.WORLD
         if isinstance(changed, dist.ProcessGroup):
-            self._timeouts[changed.group_name] = timeout.total_seconds()
-            self._known = {key: each for key, each in self._known.items() if key[0] is not changed}
+            seconds = self._timeouts[changed.group_name] = timeout.total_seconds()
+            self._known = {
+                key: replace(each, timeout=seconds) if key[0] is changed else each
+                for key, each in self._known.items()
+            }
 
     def _note(self, group_name: str, timeout: object) -> None:
         """Keep what a new group was made with."""

@@ -119,6 +119,11 @@ class Ledger:
     def is_full(self) -> bool:
         return len(self.unfinished) + len(self._latest) >= SLOTS // 2
 
+    def has_unfinished(self, group: Group) -> bool:
+        """Unlike the rest, this needs no lock."""
+        calls = tuple(self.unfinished.values())
+        return any(call.description.group.name == group.name for call in calls)
+
     def upcoming(self, call: Call) -> Collective:
         """The record that `call` would get if it were issued now."""
         record = call.description.record

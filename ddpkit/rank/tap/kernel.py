@@ -61,7 +61,7 @@ class Tap:
         self._backwards = BackwardWatcher() if find_causes else None
         self._launcher = launcher
         self._stepper = stepper
-        self._groups = Groups(rank, world_size, in_a_world=True)
+        self._groups = Groups(rank, world_size, launcher.ledger.has_unfinished, in_a_world=True)
         self._reader = CallReader(rank, self._groups)
         self._devices = DeviceWatcher(launcher)
         self._batches = Batches(self._devices.pass_on)

@@ -131,6 +131,18 @@ def subgroups():
 
 
 @program
+def group_destroyed_with_a_call_pending():
+    first, second, outs = dist.new_group(), dist.new_group(), [mine(), mine()]
+    time.sleep(0.3 if rank else 0)
+    work = dist.all_reduce(outs[0], group=first, async_op=True)
+    dist.destroy_process_group(first)
+    del first
+    dist.all_reduce(outs[1], group=second)
+    work.wait()
+    return outs
+
+
+@program
 def group_built_by_hand():
     store = dist.PrefixStore("side", dist.distributed_c10d._get_default_store())
     group, gloo = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.GLOO
