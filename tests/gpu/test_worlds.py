@@ -75,6 +75,22 @@ def test_a_long_run_of_calls_on_short_lived_cpu_tensors_ends(nccl):
     assert (states(world), world.eval("done")) == (["idle"] * 2, 3000)
 
 
+def test_a_group_can_be_destroyed_while_a_call_on_a_cpu_tensor_is_pending(nccl):
+    world = nccl()
+    world.run("""
+        on_cpu, group = torch.ones(1), dist.new_group()
+        if rank == 0:
+            work = dist.all_reduce(on_cpu, group=group, async_op=True)
+            dist.destroy_process_group(group)
+        dist.new_group()
+        if rank == 1:
+            work = dist.all_reduce(on_cpu, group=group, async_op=True)
+        work.wait()
+    """)
+    world.run("dist.all_reduce(on_cpu)")
+    assert (states(world), world.eval("on_cpu.item()")) == (["idle"] * 2, 4)
+
+
 def test_a_stepped_rank_runs_ahead_and_a_pause_outlasts_the_timeout(nccl):
     world = nccl()
     world.run("import datetime; group = dist.new_group(timeout=datetime.timedelta(seconds=1))")

@@ -10,6 +10,7 @@ call passes the tap, which hands it on to another group in two cases:
 import threading
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,8 @@ class NcclGroups:
         """A script's groups stay as it makes them, so that it behaves as under torchrun."""
         self._spawned = spawned
         self._carriers: dict[Any, Any] = {}  # by the user's group, in the order of creation
-        self._twins: dict[Any, Any] = {}
+        # A twin lasts as long as its group, which outlives the calls that are pending on it.
+        self._twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self._batches: dict[tuple[int, Any], Any] = {}  # their carriers, by thread and group
         self._rebuilding = threading.Lock()
         self._rebuilder: int | None = None
@@ -103,7 +105,6 @@ class NcclGroups:
         if "nccl" not in (config := dist.get_backend_config(group)):
             return
         self._carriers = {each: self._carriers[each] for each in self._live()} | {group: group}
-        self._twins = {each: twin for each, twin in self._twins.items() if each in self._carriers}
         if self._spawned and "cpu:" not in config:
             store = dist.PrefixStore("cpu", internals.store_of(group))
             twin = internals.unregistered_gloo_group(store, group.rank(), group.size(), NEVER)
