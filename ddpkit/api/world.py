@@ -162,14 +162,9 @@ class World(Steering, Inspector):
 
         A script gets fresh ranks. A cell is cancelled first, and its variables stay as they are.
         """
-        ranks, cell = run_up_to_cause(self._state)
-        if cell.script:
-            self._replace_ranks()
-        else:
-            self.cancel()
+        if warning := self._rewind():
+            print(warning, flush=True)
         state = self._state
-        state.start_cell(ranks, cell)
-        self._begin_schedule(ranks, paused=False)
         if not wait:
             return state.trace()
         foreground = Foreground(state)
@@ -180,11 +175,8 @@ class World(Steering, Inspector):
 
     def cancel(self) -> None:
         """Unwind the running code on every rank. The processes, variables and groups stay."""
-        warning = self._cancel()
-        if threading.current_thread() is threading.main_thread():  # a button has no cell
-            Foreground(self._state).show_leftovers()
-            if warning:
-                print(warning, flush=True)
+        if warning := self._cancel():
+            print(warning, flush=True)
 
     def restart(self) -> None:
         """Replace the ranks with fresh processes. Their variables and faults are lost."""
@@ -222,7 +214,22 @@ class World(Steering, Inspector):
         self._finalizer = weakref.finalize(self, self._current.hang_up)
 
     def _cancel(self) -> str | None:
-        return self._state.cancel()
+        """Gives the warning, if there is one, for a cell to print or the dashboard to show."""
+        warning = self._state.cancel()
+        if threading.current_thread() is threading.main_thread():  # a button has no cell
+            Foreground(self._state).show_leftovers()
+        return warning
+
+    def _rewind(self) -> str | None:
+        ranks, cell = run_up_to_cause(self._state)
+        warning = None
+        if cell.script:
+            self._replace_ranks()
+        else:
+            warning = self._cancel()
+        self._state.start_cell(ranks, cell)
+        self._begin_schedule(ranks, paused=False)
+        return warning
 
     def _restart(self, wait: bool) -> None:
         self._replace_ranks()

@@ -5,6 +5,7 @@ import pytest
 
 import ddpkit
 from tests.helpers import eventually, is_gone, only_finding, pids, sites, states
+from tests.integration.views.screen import Screen
 
 THREE = "for _ in range(3): dist.all_reduce(x)\ntotal = x.item()"
 DDP = """
@@ -163,6 +164,16 @@ def test_ddps_buckets_queue_and_the_model_trains_on_after_a_cancel(nccl, capsys,
     world.run("train(), train();")
     assert (states(world), list(world.queues())) == (["idle"] * 2, [[], []])
     assert world.diagnose().findings == []
+
+
+@pytest.mark.parametrize("button", ["Cancel", "Rewind"])
+def test_a_button_that_aborts_calls_warns_of_their_tensors(nccl, button):
+    pytest.importorskip("anywidget")
+    world = nccl()
+    world.run("if rank: dist.all_reduce(x)")
+    screen = Screen(world)
+    screen.click(button)
+    screen.shows("may be corrupt")
 
 
 def test_a_cancel_with_nothing_on_the_gpu_aborts_nothing(nccl, capsys):

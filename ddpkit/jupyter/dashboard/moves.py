@@ -49,8 +49,8 @@ def _run_to_divergence(source: DashboardSource, overtaken: Overtaken) -> None:
 
 
 def _rewind(source: DashboardSource, overtaken: Overtaken) -> str | None:
-    source.world.rewind(wait=False)
-    return source.await_rewind(overtaken)
+    warning = source.world._rewind()
+    return " ".join(filter(None, [warning, source.await_rewind(overtaken)])) or None
 
 
 def _states(state: DashboardState) -> set[str]:

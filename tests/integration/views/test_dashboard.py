@@ -1,8 +1,6 @@
 """The dashboard on real ranks. test_browser.py puts a browser in front of it."""
 
 import gc
-import html
-import json
 import os
 import re
 import signal
@@ -13,38 +11,7 @@ import pytest
 import ddpkit
 from tests.helpers import eventually, is_gone, pids, states
 from tests.integration.views.programs import LATE, UNEVEN
-
-
-class Screen:
-    """Reads what the kernel draws, and sends what the script would."""
-
-    def __init__(self, world):
-        self._dashboard = world.dashboard()
-        self.fields = {"kind": "delay", "seconds": "30", "rank": "0", "expression": ""}
-
-    @property
-    def html(self):
-        return self._dashboard._top + self._dashboard._page
-
-    @property
-    def text(self):
-        return html.unescape(re.sub(r"(?s)<style>.*?</style>|<.*?>", "", self.html))
-
-    def shows(self, words):
-        eventually(lambda: words in self.text)
-
-    def click(self, label, index=0):
-        button = rf'<button[^>]* data-send="([^"]*)"[^>]*>{re.escape(label)}</button>'
-        message = eventually(lambda: re.findall(button, self.html))[index]
-        self._dashboard._handle_custom_msg(self.fields | json.loads(html.unescape(message)), [])
-
-    def has_called(self, call):
-        """Wait for a click's call to return. It is made on a thread, and may overtake a wait()."""
-        eventually(lambda: f'<div class="dk-note">{call}</div>' in self.html)
-
-    def compare(self, expression):
-        self.fields["expression"] = expression
-        self.click("Variables")
+from tests.integration.views.screen import Screen
 
 
 def dashboard_threads():
