@@ -43,7 +43,7 @@ test-torch-suite: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet expecttest
 	$(BIN)/python tools/torch_suite.py
 
-# DeepSpeed under the CPU swap. It stays out of $(VENV), where Trainer and Lightning would import it.
+# DeepSpeed and its launcher. It stays out of $(VENV), where Trainer and Lightning would import it.
 test-deepspeed:
 	$(PYTHON) -m venv .venv-deepspeed
 	.venv-deepspeed/bin/pip install --quiet --constraint constraints.txt --editable . \

@@ -30,7 +30,13 @@ if __name__ == "__main__":
 
     static_tcp_rendezvous.TCPStore = loopback_store
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
-    # With --legacy it is torch.distributed.launch, which gives each rank --local-rank=N.
     arguments = sys.argv[1:]
-    main = launch.main if arguments[0] == "--legacy" and arguments.pop(0) else run.main
-    main(["--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments])
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    if arguments[0] == "--accelerate":  # `accelerate launch`, which calls torchrun's own code
+        from accelerate.commands.launch import launch_command, launch_command_parser
+
+        launch_command(launch_command_parser().parse_args(arguments[1:]))
+    elif arguments[0] == "--legacy":  # it gives each rank --local-rank=N
+        launch.main([*meeting, *arguments[1:]])
+    else:
+        run.main([*meeting, *arguments])

@@ -1,13 +1,15 @@
-"""DeepSpeed under the CPU swap. `make test-deepspeed` installs it, and runs these."""
+"""DeepSpeed and its launcher. `make test-deepspeed` installs it, and runs these."""
 
 import importlib.util
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 import ddpkit
 from tests.integration.corpus.verdicts import assert_clean, assert_verdict
+from tests.integration.jobs.running import JOB, attach_once_hung, line_of, running, wait_for_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
 
@@ -33,3 +35,13 @@ def test_only_saving_on_one_rank_hangs(tmp_path, monkeypatch, program, nproc, ar
     with ddpkit.launch(program, nproc, [argument, "--fixed"], backend="gloo") as world:
         assert_clean(world)
         assert "DeepSpeed, " in world.diagnose().notes[0]
+
+
+def test_attach_finds_the_ranks_under_its_launcher(tmp_path):
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--no_local_rank"]
+    options = ["--num_gpus=3", f"--hostfile={tmp_path / 'none'}"]
+    expected = [([2], line_of("# the sleep"), None), ([0, 1], line_of("victims' line"), None)]
+    with running([*launcher, *options, JOB, "sleeps", tmp_path]) as job:
+        wait_for_ranks(tmp_path)
+        report = attach_once_hung(job.pid, expected).diagnose()
+    assert (report.world_size, report.findings[0].culprits) == (3, [2])

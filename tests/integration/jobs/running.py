@@ -8,8 +8,9 @@ from pathlib import Path
 
 import psutil
 
+import ddpkit
 from tests import torchrun
-from tests.helpers import eventually
+from tests.helpers import eventually, sites
 
 JOB = Path(__file__).with_name("job.py")
 DDPKIT = [sys.executable, "-m", "ddpkit"]
@@ -58,3 +59,14 @@ def kill(process):
 
 def wait_for_ranks(folder, count=3):
     eventually(lambda: all((folder / str(rank)).exists() for rank in range(count)), deadline=120)
+
+
+def attach_once_hung(pid, expected):
+    """The ranks have said that they are nearly there, which is not quite there."""
+
+    def look():
+        job = ddpkit.attach(pid)
+        findings = job.diagnose().findings
+        return findings and sites(findings[0]) == expected and job
+
+    return eventually(look, deadline=60)

@@ -16,6 +16,7 @@ from tests import torchrun
 from tests.helpers import eventually, sites
 from tests.integration.jobs.running import (
     JOB,
+    attach_once_hung,
     forked,
     line_of,
     running,
@@ -24,17 +25,6 @@ from tests.integration.jobs.running import (
 )
 
 VICTIMS = ([0, 1], line_of("victims' line"), None)
-
-
-def attach_once_hung(pid, expected):
-    """The ranks have said that they are nearly there, which is not quite there."""
-
-    def look():
-        job = ddpkit.attach(pid)
-        findings = job.diagnose().findings
-        return findings and sites(findings[0]) == expected and job
-
-    return eventually(look, deadline=60)
 
 
 @pytest.fixture
@@ -72,6 +62,16 @@ def test_a_stuck_worker_is_followed_under_two_torchrun_agents(tmp_path, only_see
     for merged in ddpkit.explain(*files), ddpkit.load(*files).diagnose():
         assert (merged.findings[0].culprits, sites(merged.findings[0])) == ([2], expected)
     assert repr(ddpkit.load(tmp_path).stacks()) == repr(job.stacks())
+
+
+def test_ranks_under_accelerates_launcher(tmp_path):
+    pytest.importorskip("accelerate")
+    options = ["--accelerate", "--multi_gpu", "--num_processes=3"]
+    options += ["--main_process_ip=127.0.0.1", f"--main_process_port={torchrun.free_port()}"]
+    with running([*torchrun.COMMAND, *options, JOB, "sleeps", tmp_path]) as launcher:
+        wait_for_ranks(tmp_path)
+        job = attach_once_hung(launcher.pid, [([2], line_of("# the sleep"), None), VICTIMS])
+    assert (job.diagnose().world_size, job.diagnose().findings[0].culprits) == (3, [2])
 
 
 def test_spawned_ranks_are_numbered_by_their_own_variable(tmp_path):
