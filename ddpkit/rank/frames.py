@@ -27,6 +27,7 @@ _OWN = (
 _SHELL = _PACKAGE + os.path.join("rank", "process", "shell", "")
 _IPYTHON = os.path.join(os.sep, "IPython", "core", "")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_DEPRECATOR = os.sep + "typing_extensions.py"  # it wraps torch's deprecated functions
 _LIBRARIES = (
     sysconfig.get_path("stdlib") + os.sep,
     _TORCH,
@@ -109,7 +110,7 @@ def is_library(file: str) -> bool:
 def is_framework(file: str) -> bool:
     """Whether it is installed code other than torch and ddpkit, such as Lightning."""
     installed = "site-packages" in file or "dist-packages" in file
-    plumbing = file.startswith((_TORCH, _PACKAGE)) or is_shell(file)
+    plumbing = file.startswith((_TORCH, _PACKAGE)) or file.endswith(_DEPRECATOR) or is_shell(file)
     return installed and is_library(file) and not plumbing
 
 

@@ -104,7 +104,8 @@ def is_standard(site: Site) -> bool:
 
 
 def is_torch(site: Site) -> bool:
-    return site.library and bool(re.search(r"(?:^|/)torch/", site.file))
+    """Its deprecated functions are wrapped by typing_extensions."""
+    return site.library and bool(re.search(r"(?:^|/)(?:torch/|typing_extensions\.py)", site.file))
 
 
 def framework_site(stack: Stack) -> Site | None:

@@ -252,3 +252,9 @@ def test_a_correct_program_has_no_finding_at_any_moment(spawn, mode):
     while states(world) != ["idle"] * 3:
         assert world.diagnose().findings == []
     assert world.diagnose().findings == []
+
+
+def test_a_function_that_torch_has_deprecated_reads_as_any_other(world):
+    world.run("if rank: dist.reduce_scatter_tensor(torch.ones(1), torch.ones(4))")
+    assert "wrapper" not in str(world.diagnose())
+    assert [mark.library for mark in only_finding(world).sites] == [None, None]
