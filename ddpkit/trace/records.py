@@ -140,6 +140,7 @@ class Failure:
     at: float | None = None
     in_collective: bool = False  # the back end raised it, perhaps only because a peer was gone
     cpu_swap: bool = False  # it was raised under the CPU swap
+    chose_gloo: bool = False  # the script had asked for no other back end
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

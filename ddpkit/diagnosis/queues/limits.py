@@ -27,6 +27,7 @@ _SPEAKS_OF_GPU = re.compile(
 )
 _NO_SIGN = re.compile(
     r"OutOfMemoryError|NameError|KeyError|AttributeError: '\w+' object .* '(cuda|\w*gpu\w*)'"
+    r"|.*gloo/transport/"  # a lost peer or a wrong size, which NCCL would not put up with either
 )
 _TESTS_DEVICE = re.compile(r"\bassert\b.*\.(is_cuda|device)\b")
 
@@ -41,7 +42,8 @@ def find_limit(failure: Failure) -> Limit | None:
     """None for an error that shows no sign of being anything but the program's own."""
     message = failure.summary
     if _NEEDS_NCCL.search(message):
-        return _limit(failure, "gloo does not support this call, and NCCL may.")
+        likely = "gloo does not support this call, and NCCL may."
+        return None if failure.chose_gloo else _limit(failure, likely)
     if _NEEDS_GPU.search(message):
         return _limit(failure, "this needs a real GPU, so the error may not occur on one.")
     if failure.cpu_swap and _may_be_the_swap(failure):

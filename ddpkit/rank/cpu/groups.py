@@ -20,6 +20,7 @@ from ddpkit.rank.cpu.tensors import landing
 
 # The back end that the program asked for, where the group got another.
 _asked_for: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_every_backend_asked_for: set[str] = set()
 
 
 def swap_groups() -> None:
@@ -29,6 +30,11 @@ def swap_groups() -> None:
     internals.wrap_everywhere(dist.barrier, partial(without, ["device_ids"]))
     internals.wrap(DeviceMesh, "__init__", _mesh)
     internals.wrap_query(dist, "get_backend", _backend)
+
+
+def chose_gloo() -> bool:
+    """Whether the program would be on gloo without the swap too."""
+    return _every_backend_asked_for == {dist.Backend.GLOO}
 
 
 def without(names: list[str], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -50,6 +56,7 @@ def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _on_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     asked = given["backend"]
+    _every_backend_asked_for.add(str(asked))
     if "nccl" in str(asked):
         given |= {"backend": dist.Backend.GLOO, "backend_options": None}
         _accept_nccl_shapes()

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ddpkit.rank import bugs, frames
+from ddpkit.rank.cpu.groups import chose_gloo
 from ddpkit.rank.cpu.host import Host
 from ddpkit.rank.cpu.lightning import match_lightning_devices
 from ddpkit.rank.cpu.swap import swap_cuda_for_cpu
@@ -137,7 +138,7 @@ class Agent:
             raised, call = self._launcher.failed_wait or (None, None)
             call = call if raised is error else None
             failure, stack = describe_error(error, in_collective=call is not None)
-            failure = replace(failure, cpu_swap=self._is_swapped)
+            failure = replace(failure, cpu_swap=self._is_swapped, chose_gloo=chose_gloo())
             return m.Ended(cell=cell.cell, failure=failure, stack=stack, failed_call=call)
         finally:
             self._launcher.failed_wait = None

@@ -206,3 +206,14 @@ def test_what_is_not_swapped_is_put_down_to_the_missing_gpu(
     assert finding.kind == "rank-failed"
     assert "needs a real GPU" in finding.likely[0]
     assert finding.help.startswith(f"this is a limit of {whose}.")
+
+
+@pytest.mark.parametrize(("backend", "is_a_limit"), [("nccl", True), (None, True), ("gloo", False)])
+def test_what_gloo_lacks_is_the_scripts_own_error_if_it_chose_gloo(
+    script, launch, backend, is_a_limit
+):
+    name = script(f"""
+        dist.init_process_group({backend!r})
+        dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0), dist.new_group())
+    """)
+    assert ("a limit of the CPU swap" in only_finding(launch(name, 1)).help) == is_a_limit

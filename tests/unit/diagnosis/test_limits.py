@@ -48,6 +48,7 @@ def test_a_weaker_sign_is_a_guess_and_only_under_the_swap(summary, line):
         ("AttributeError: 'list' object has no attribute 'cuda'", "batch.cuda()"),
         ("AttributeError: 'Namespace' object has no attribute 'gpu'", "args.gpu"),
         ("NameError: name 'gpu' is not defined", "x.to(gpu)"),
+        ("RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer", "new_group()"),
         ("KeyError: 'num_gpus'", "config['num_gpus']"),
         ("OutOfMemoryError: CUDA out of memory", "raise error"),
         ("RuntimeError: mat1 and mat2 shapes cannot be multiplied (1x2 and 3x4)", "f(x.cuda())"),
