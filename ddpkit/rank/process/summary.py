@@ -103,12 +103,23 @@ def _tensor(tensor: torch.Tensor) -> Summary:
         return f"{type(tensor).__name__} {kind}", None  # a sharded one differs by design
     flat = tensor.detach().to_dense().reshape(-1)
     digest = hashlib.blake2b(kind.encode(), digest_size=16)
+    is_spelt = flat.numel() <= _MOST_SPELT
+    finite, total, squares = 0, 0.0, 0.0
     for chunk in _chunks(flat):
         digest.update(chunk.view(torch.uint8).numpy().data)
-    if flat.numel() <= _MOST_SPELT:
+        if not is_spelt:
+            numbers = (chunk.abs() if chunk.is_complex() else chunk).double()
+            numbers = numbers[numbers.isfinite()]
+            finite += numbers.numel()
+            total += float(numbers.sum())
+            squares += float(numbers.square().sum())
+
+    if is_spelt:
         facts = [f"{v:.6g}" if isinstance(v, float) else str(v) for v in flat.tolist()]
     else:
-        facts = _statistics(flat)
+        facts = [f"mean {total / finite:.4g}", f"norm {squares**0.5:.5g}"] if finite else []
+        if finite < flat.numel():
+            facts.append(f"{flat.numel() - finite:,} nan or inf")
     return f"{kind} {', '.join(facts)}".rstrip(), digest.hexdigest()
 
 
@@ -116,20 +127,6 @@ def _chunks(flat: torch.Tensor) -> Iterator[torch.Tensor]:
     for start in range(0, flat.numel(), _CHUNK):
         part = flat[start : start + _CHUNK]
         yield torch.empty(part.numel(), dtype=part.dtype, device="cpu").copy_(part)
-
-
-def _statistics(flat: torch.Tensor) -> list[str]:
-    finite, total, squares = 0, 0.0, 0.0
-    for chunk in _chunks(flat):
-        numbers = (chunk.abs() if chunk.is_complex() else chunk).double()
-        numbers = numbers[numbers.isfinite()]
-        finite += numbers.numel()
-        total += float(numbers.sum())
-        squares += float(numbers.square().sum())
-    facts = [f"mean {total / finite:.4g}", f"norm {squares**0.5:.5g}"] if finite else []
-    if finite < flat.numel():
-        facts.append(f"{flat.numel() - finite:,} nan or inf")
-    return facts
 
 
 def _joined(words: str, leaves: list[tuple[str, Summary]]) -> Summary:
