@@ -104,7 +104,7 @@ def is_standard(site: Site) -> bool:
 
 
 def is_torch(site: Site) -> bool:
-    """Its deprecated functions are wrapped by typing_extensions."""
+    """Whether it is in torch, or in the wrapper around one of its deprecated functions."""
     return site.library and bool(re.search(r"(?:^|/)(?:torch/|typing_extensions\.py)", site.file))
 
 
