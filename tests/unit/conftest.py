@@ -1,6 +1,7 @@
 import os
 import subprocess
 
+import matplotlib.font_manager  # noqa: F401  on a new machine, it runs fc-list to fill its cache
 import pytest
 
 
