@@ -1,5 +1,7 @@
 """Errors that ddpkit raises. Each message names the cause and the right call."""
 
+from ddpkit.escapes import escaped
+
 
 class _Plain:
     def _render_traceback_(self) -> list[str]:
@@ -13,6 +15,9 @@ class Interrupted(_Plain, KeyboardInterrupt):
 
 class DdpkitError(_Plain, Exception):
     """The base of every error that ddpkit raises."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class UsageError(DdpkitError, ValueError):
@@ -39,5 +44,5 @@ def describe_bug(where: str, traceback_text: str) -> str:
     """The words for an error in ddpkit's own code, so that no one looks for it in theirs."""
     return (
         f"This is a bug in ddpkit, not in your program. It happened {where}. "
-        f"Please report it with this traceback:\n{traceback_text.rstrip()}"
+        f"Please report it with this traceback:\n{escaped(traceback_text.rstrip())}"
     )

@@ -3,6 +3,7 @@
 from ddpkit import readers
 from ddpkit.api.inspector import Inspector
 from ddpkit.errors import ReadError
+from ddpkit.escapes import escaped
 from ddpkit.readers.inputs import is_evidence
 from ddpkit.trace import Trace, file, storage
 from ddpkit.trace.words import count
@@ -39,5 +40,5 @@ class Recording(Inspector):
 
     def __repr__(self) -> str:
         size = len(self._trace.ranks or self._trace.processes)
-        backend = f" on {self._trace.backend}" if self._trace.backend else ""
+        backend = f" on {escaped(self._trace.backend)}" if self._trace.backend else ""
         return f"<ddpkit recording: {count(size, 'rank')}{backend}>"

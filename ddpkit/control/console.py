@@ -6,6 +6,7 @@ from itertools import groupby
 
 from ddpkit.control.output import Line
 from ddpkit.control.state import WorldState
+from ddpkit.escapes import escaped
 from ddpkit.trace.words import count, ranges
 
 # More than this in one call makes a browser slow, so only the last lines follow it.
@@ -48,7 +49,7 @@ class Console:
         causes = [(rank, failure) for rank, failure in failures if not failure.in_collective]
         tracebacks: dict[str, list[int]] = {}
         for rank, failure in causes or failures:
-            tracebacks.setdefault(failure.traceback, []).append(rank)
+            tracebacks.setdefault(escaped(failure.traceback), []).append(rank)
         return "\n\n".join(f"[{ranges(ranks)}] {text}" for text, ranks in tracebacks.items())
 
     def _write(self, lines: list[Line]) -> None:

@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from ddpkit.diagnosis import Report, diagnose
 from ddpkit.errors import DdpkitError, ReadError, describe_bug
+from ddpkit.escapes import escaped
 from ddpkit.jupyter import kernel
 from ddpkit.readers import Pasted
 from ddpkit.trace import Trace
@@ -49,7 +50,7 @@ class PasteBox(anywidget.AnyWidget):
             html = _alert(f"Cannot read {error}")
         except Exception:  # a widget's callback has no cell to raise in
             html = _alert(describe_bug("while reading this input", traceback.format_exc()))
-        self._result = {"html": str(html), "turn": next(self._turns)}
+        self._result = {"html": escaped(str(html)), "turn": next(self._turns)}
 
     def _explain(self, message: dict[str, Any], buffers: Sequence[memoryview]) -> Markup:
         names, size = message["names"], message["size"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from markupsafe import Markup
 
 from ddpkit.diagnosis import Report
+from ddpkit.escapes import escaped
 from ddpkit.views import report as report_view
 from ddpkit.views.markup import panel, tag
 
@@ -30,7 +31,7 @@ class Feedback:
         lines = [glyph + self.headline, *(f"  {line}" for line in self.lines)]
         if self.report is not None and not self.folded:
             lines += ["", report_view.text(self.report, withhold=self.report.for_learner)]
-        return "\n".join(lines)
+        return escaped("\n".join(lines))
 
     def _repr_html_(self) -> str:
         glyph, accent = _LOOKS[self.passed]
@@ -41,11 +42,11 @@ class Feedback:
             style=f"border-left:4px solid {accent};padding:2px 10px;margin:6px 0",
         )
         if self.report is None:
-            return str(panel(box))
+            return escaped(str(panel(box)))
         report = Markup(self.report._repr_html_())
         if self.folded:
             what = "verdict" if self.report.findings else "warnings"
             report = tag(
                 "details", tag("summary", f"Show the {what}", style="cursor:pointer"), report
             )
-        return str(panel(box) + report)
+        return escaped(str(panel(box) + report))

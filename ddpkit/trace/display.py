@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
+from ddpkit.escapes import escaped
+
 
 class View(Protocol):
     """A module that lays out one kind of record."""
@@ -23,7 +25,7 @@ class Displayed:
             cls._view = view
 
     def __repr__(self) -> str:
-        return str(Displayed.load_view(self._view).text(self))
+        return escaped(str(Displayed.load_view(self._view).text(self)))
 
     def _repr_html_(self) -> str:
-        return str(Displayed.load_view(self._view).html(self))
+        return escaped(str(Displayed.load_view(self._view).html(self)))

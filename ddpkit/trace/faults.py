@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
 
+from ddpkit.escapes import escaped_name
 from ddpkit.trace.records import DEFAULT_GROUP, Collective
 from ddpkit.trace.words import duration, name_group
 
@@ -32,7 +33,7 @@ class Place:
 
     def __str__(self) -> str:
         if self.line is not None:
-            return f"line {self.line}" + (f" of {self.file}" if self.file else "")
+            return f"line {self.line}" + (f" of {escaped_name(self.file)}" if self.file else "")
         what = f"seq {self.seq}" if self.seq else self.op or "collective"
         return what + (f" of the {name_group(self.group)}" if self.group else "")
 

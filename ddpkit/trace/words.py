@@ -1,8 +1,11 @@
 """How ranks, files, counts and durations are spelt, everywhere."""
 
+import contextlib
 import os
 import re
 from collections.abc import Collection, Iterable
+
+from ddpkit.escapes import escaped_name
 
 _MOST_RANGES = 8
 # By Linux's numbers, since a log is often read on another system than the one that wrote it.
@@ -56,20 +59,19 @@ def name_many(ranks: Collection[int], singular: str = "", plural: str = "") -> s
 
 
 def name_group(group: str) -> str:
-    return "default group" if group == "default" else f"group {group}"
+    return "default group" if group == "default" else f"group {escaped_name(group)}"
 
 
 def name_file(file: str) -> str:
     """A path as the user would type it: from the working folder, if it lies below that."""
-    try:
-        return file.removeprefix(os.path.join(os.getcwd(), ""))
-    except OSError:  # the folder has been deleted
-        return file
+    with contextlib.suppress(OSError):  # the folder has been deleted
+        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+    return escaped_name(file)
 
 
 def name_installed(file: str) -> str:
     """A library's file, from its package on."""
-    return re.sub(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/", "", file)
+    return re.sub(r".*/(?:site-packages|dist-packages|lib/python[\d.]+)/", "", escaped_name(file))
 
 
 def listed(items: Iterable[str]) -> str:

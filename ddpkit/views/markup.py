@@ -12,6 +12,8 @@ from itertools import zip_longest
 
 from markupsafe import Markup
 
+from ddpkit.escapes import escaped
+
 
 def tag(name: str, *children: str, look: str = "", **attributes: object) -> Markup:
     """An element. Each word of `look` is a class of the style sheets, without its prefix."""
@@ -39,7 +41,7 @@ def panel(*children: str) -> Markup:
 
 def output(*children: str) -> str:
     """A view that stands alone under a cell."""
-    return str(style("views.css") + panel(*children))
+    return escaped(str(style("views.css") + panel(*children)))
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Table:
     rows: Sequence[Line]
 
     def text(self) -> str:
-        rows = [[str(cell) for cell in row] for row in (self.head, *self.rows) if row]
+        rows = [[escaped(str(cell)) for cell in row] for row in (self.head, *self.rows) if row]
         widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -5,6 +5,7 @@ import math
 from markupsafe import Markup
 
 from ddpkit.diagnosis import Report
+from ddpkit.escapes import escaped
 from ddpkit.trace import RankSnapshot, Trace
 from ddpkit.trace.words import count, duration, name_ranks
 from ddpkit.views import report as report_view
@@ -33,7 +34,7 @@ def still_text(trace: Trace, report: Report, hidden: bool = False) -> str:
     told = report_view.text(report, withhold=report.for_learner)
     verdict = _headline(trace, report, hidden)[1] if hidden else told
     grid = lay_out(trace, () if hidden else report.findings).text()
-    return "\n\n".join(filter(None, [verdict, "\n".join(stand(trace)), grid]))
+    return escaped("\n\n".join(filter(None, [verdict, "\n".join(stand(trace)), grid])))
 
 
 def still_html(trace: Trace, report: Report, hidden: bool = False, links: bool = True) -> Markup:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from ddpkit.diagnosis import Report
+from ddpkit.escapes import escaped, unstyled
 from ddpkit.trace import Trace
 from ddpkit.trace.words import ranges
 from ddpkit.views import overview, queues, source, stacks, timeline, watchdog
@@ -34,7 +35,7 @@ def page(trace: Trace, report: Report, output: Sequence[str]) -> str:
         *(tag("h2", heading) + content for heading, content in sections.items() if content),
     )
     head = tag("head", _HEAD, tag("title", title), style("views.css", "source.css"))
-    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+    return escaped(f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n")
 
 
 def said(trace: Trace, output: Sequence[str]) -> Markup:
@@ -43,5 +44,6 @@ def said(trace: Trace, output: Sequence[str]) -> Markup:
     for rank in trace.ranks:
         if rank.failure and rank.failure.traceback:
             raised.setdefault(rank.failure.traceback, []).append(rank.rank)
-    lines = [*output, *(f"[{ranges(ranks)}] {text}" for text, ranks in raised.items())]
+    tracebacks = (f"[{ranges(ranks)}] {text}" for text, ranks in raised.items())
+    lines = [*map(unstyled, output), *tracebacks]
     return lines_html([line] for line in lines) if lines else note("No output is on record.")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from ddpkit.escapes import unstyled
 from ddpkit.trace.words import count
 from ddpkit.views.markup import note, tag
 
 _MOST_BARS = 16
 _LONGEST = 300
-_COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _TQDM = re.compile(r"(.*?(\d+)%)\|[^|]*\|(.*)")
 
 
@@ -21,7 +21,7 @@ def html(bars: Sequence[str]) -> Markup:
 
 
 def _bar(text: str) -> Markup:
-    text = _COLOUR.sub("", text)[:_LONGEST]
+    text = unstyled(text)[:_LONGEST]
     if parts := _TQDM.fullmatch(text):
         return tag("div", parts[1], tag("progress", value=parts[2], max=100), parts[3], look="bar")
     return tag("div", text, look="bar")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from ddpkit.diagnosis.report import Finding, Mark, Report
+from ddpkit.escapes import escaped
 from ddpkit.trace import Site
 from ddpkit.trace.words import listed, name_file, name_installed, name_ranks
 from ddpkit.views.lesson_links import linked
@@ -156,7 +157,8 @@ def _excerpt(file: str, source: list[str], marks: list[Mark]) -> list[str]:
             functions[mark.site.function] = None
 
     def code(number: int) -> str:
-        return source[number - 1].expandtabs(4).rstrip() if 0 < number <= len(source) else ""
+        line = source[number - 1] if 0 < number <= len(source) else ""
+        return escaped(line.rstrip()).expandtabs(4)
 
     numbers = sorted(set(labels) | {number - 1 for number in labels if code(number - 1)})
     shown = textwrap.dedent("\n".join(map(code, numbers))).split("\n")
@@ -186,7 +188,7 @@ def _prose(label: str, text: str) -> list[_Line]:
     """A line that starts with two spaces is a command, and stays whole so that it can be pasted."""
     indent = " " * (2 + len(label))
     lines: list[_Line] = []
-    for line in text.split("\n"):
+    for line in escaped(text).split("\n"):
         if line.startswith("  "):
             lines.append(indent + line)
         elif line.strip():

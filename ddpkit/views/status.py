@@ -6,6 +6,7 @@ from markupsafe import Markup
 
 from ddpkit.diagnosis.queues.sides import describe, place
 from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.escapes import escaped
 from ddpkit.trace import Collective, RankSnapshot, Trace
 from ddpkit.trace.words import duration, name_ranks
 from ddpkit.views.markup import markup, tag
@@ -14,7 +15,8 @@ from ddpkit.views.signs import rank_sign, state_word
 
 def stand(trace: Trace, ranks: Iterable[int] | None = None) -> list[str]:
     """Ranks that stand alike share a line."""
-    return [f"{name_ranks(alike)}: {words}" for words, alike in _alike(trace, ranks).items()]
+    sides = _alike(trace, ranks).items()
+    return [f"{name_ranks(alike)}: {escaped(words)}" for words, alike in sides]
 
 
 def stand_html(trace: Trace) -> Markup:

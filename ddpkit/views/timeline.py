@@ -14,8 +14,9 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ddpkit.diagnosis.queues.sides import place
+from ddpkit.escapes import escaped
 from ddpkit.trace import DEFAULT_GROUP, Collective, Trace
-from ddpkit.trace.words import name_ranks
+from ddpkit.trace.words import name_group, name_ranks
 from ddpkit.views.activity import Activity, Holdup, Kind, covered, union
 from ddpkit.views.markup import Table
 from ddpkit.views.signs import SET_UP, elapsed, short_name
@@ -66,7 +67,7 @@ def draw(trace: Trace) -> Timeline:
     lanes = len(trace.ranks)
     height = 1.1 + max(1.5, min(0.38 * lanes, 3 + 0.06 * lanes))
     figure = Timeline(figsize=(_WIDTH, height), layout="constrained", facecolor="white")
-    figure._summary = _summary(whole, holdups)
+    figure._summary = escaped(_summary(whole, holdups))
     axes, beside = figure.subplots(1, 2, width_ratios=[3, 1.15])
 
     _draw_lanes(axes, activity)
@@ -211,7 +212,9 @@ def _draw_holdups(axes: Axes, holdups: list[Holdup], room: float, live: bool) ->
 def _which(call: Collective) -> str:
     if call.point_to_point or call.group in SET_UP:
         return short_name(call)
-    return f"seq {call.seq}" + ("" if call.group == DEFAULT_GROUP else f" of group {call.group}")
+    return f"seq {call.seq}" + (
+        "" if call.group == DEFAULT_GROUP else f" of {name_group(call.group)}"
+    )
 
 
 def _who(holdup: Holdup) -> str:

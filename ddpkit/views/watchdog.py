@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from markupsafe import Markup
 
 from ddpkit.diagnosis.queues.waits import Waits
+from ddpkit.escapes import escaped
 from ddpkit.trace import DEFAULT_GROUP, Collective, Timeout, Trace, ops
 from ddpkit.trace.display import Displayed
 from ddpkit.trace.watchdog import as_timeout
@@ -20,7 +21,7 @@ def watchdog_log(trace: Trace) -> WatchdogLog:
         return WatchdogLog("# Stacks hold no calls, so the watchdog's log cannot be simulated.")
     remarks, timeouts = _rebuild(trace) if trace.evidence else _simulate(trace)
     lines = [line for timeout in timeouts for line in _lines(trace, timeout)]
-    return WatchdogLog("\n".join([*(f"# {remark}" for remark in remarks), *lines]))
+    return WatchdogLog(escaped("\n".join([*(f"# {remark}" for remark in remarks), *lines])))
 
 
 def text(log: WatchdogLog) -> str:

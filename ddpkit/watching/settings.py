@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ddpkit.escapes import escaped
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -24,7 +26,7 @@ class Settings:
 
 def say(message: str) -> None:
     """Into the job's log, in one piece and on a line of its own, even after a progress bar."""
-    text = f"\n[ddpkit {time.strftime('%H:%M:%S')}] {message}\n"
+    text = f"\n[ddpkit {time.strftime('%H:%M:%S')}] {escaped(message)}\n"
     data = text.encode(errors="backslashreplace")
     with contextlib.suppress(OSError):
         while data:

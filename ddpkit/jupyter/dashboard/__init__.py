@@ -16,6 +16,7 @@ from IPython.display import display
 from markupsafe import Markup
 
 from ddpkit.errors import DdpkitError, StateError
+from ddpkit.escapes import escaped
 from ddpkit.jupyter import kernel
 from ddpkit.jupyter.dashboard import parts
 from ddpkit.jupyter.dashboard.board import board
@@ -161,8 +162,8 @@ class Dashboard(anywidget.AnyWidget):
             if with_tab:
                 self._update_tab()
             self._picture.keep_up(state, hidden, at_once=self._source is None)
-            self._top = str(self._html(state, hidden))
-            self._page = str(self._tabs.page(self._version))
+            self._top = escaped(str(self._html(state, hidden)))
+            self._page = escaped(str(self._tabs.page(self._version)))
             self._still = self._picture.latest
 
     def _html(self, state: DashboardState, hidden: bool) -> Markup:
