@@ -6,7 +6,7 @@ from dataclasses import replace
 from ddpkit.control.state import WorldState
 from ddpkit.diagnosis.votes import grouped
 from ddpkit.errors import StateError
-from ddpkit.trace import RankSnapshot
+from ddpkit.trace import RankSnapshot, texts
 from ddpkit.trace.paths import Breakpoint
 from ddpkit.trace.words import name_file, name_ranks
 from ddpkit.wire import messages as m
@@ -68,7 +68,9 @@ def _changed_values(state: WorldState, goals: dict[int, Breakpoint]) -> list[str
     for rank, goal in goals.items():
         for expression, before in goal.values:
             answer = state.ask([rank], m.Evaluate(expression, "brief"), _READ_TIMEOUT)[rank]
-            if not answer.error and (now := pickle.loads(answer.value)) not in (None, before):
+            now = None if answer.error else pickle.loads(answer.value)
+            if now is not None and not texts.is_same(now, before):
+                before, now = texts.told_apart([before, now])
                 changes.append((rank, expression, now, before))
     return [
         "{1} is now {2} on {0}, and was {3}".format(name_ranks(c[0] for c in same), *same[0][1:])

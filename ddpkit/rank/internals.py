@@ -23,6 +23,7 @@ _C: Any = torch._C
 BELOW_TAP = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 REDISPATCH = torch.ops.c10d.barrier.default.redispatch.__code__
 HANDLE_LOOKUP = ("_handle", "__get__")  # what it calls before the back end: a lazy property
+SAMPLES_ASKED_FOR = "_num_samples"  # of a RandomSampler
 META_KEY = _C.DispatchKey.Meta
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 will_backward_run: Callable[[Any], bool] = _C._will_engine_execute_node
@@ -70,9 +71,42 @@ def hide_from_compiler() -> None:
     torch._dynamo.trace_rules.add("ddpkit")
 
 
-def is_eager() -> bool:
-    """Whether reading a tensor would go unseen by tracers and dispatch modes."""
-    return not (_C._len_torch_dispatch_stack() or _C._get_tracing_state())
+def shape_of(tensor: torch.Tensor) -> torch.Size | None:
+    """None if it has no fixed shape, or if a tracer would record the question."""
+    keys = _C._dispatch_keys(tensor)
+    if _C._get_tracing_state() or keys.has(_C.DispatchKey.Python):
+        return None
+    with without_torch_function():
+        if _C.TensorBase.is_nested.__get__(tensor):
+            return None
+        shape: torch.Size = _C.TensorBase.size(tensor)
+    return shape if all(type(size) is int for size in shape) else None
+
+
+def elements_of(tensor: torch.Tensor) -> Any:
+    """Its `tolist()`. None unless that only reads memory that is there, and no mode sees it."""
+    is_observed = _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active()
+    if is_observed or _C._dispatch_keys(tensor) not in _plain_cpu_keys():
+        return None
+    base = _C.TensorBase
+    with without_torch_function():
+        steps = zip(base.size(tensor), base.stride(tensor), strict=True)
+        last = base.storage_offset(tensor) + sum((size - 1) * stride for size, stride in steps)
+        # FSDP frees a storage under its views.
+        if (last + 1) * base.element_size(tensor) > base.untyped_storage(tensor).nbytes():
+            return None
+        try:
+            return base.tolist(tensor)
+        except RuntimeError:  # a dtype that has no Python number
+            return None
+
+
+@functools.cache
+def _plain_cpu_keys() -> list[Any]:
+    """Those of a dense tensor in the host's memory, made in inference mode or outside it."""
+    key, keys = _C.DispatchKey, _C.DispatchKeySet
+    inference = keys(key.CPU) | keys(key.AutocastCPU)
+    return [inference | keys(key.ADInplaceOrView) | keys(key.AutogradCPU), inference]
 
 
 def tensors_in(output: Any) -> list[torch.Tensor]:

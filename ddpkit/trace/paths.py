@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Values = tuple[tuple[str, str], ...]  # expressions in the user's words, each with its value
+Values = tuple[tuple[str, str], ...]  # the user's expressions, each with its value; see `texts`
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The messages. Times are `time.monotonic()`, which all processes of one machine share."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -34,6 +35,7 @@ class Fork:
     environ: dict[str, str]
     cwd: str
     sys_path: list[str]
+    text_key: bytes = field(default=os.urandom(16), repr=False)  # one for all of a kernel's worlds
 
 
 @dataclass(frozen=True)

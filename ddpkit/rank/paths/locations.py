@@ -8,6 +8,7 @@ from typing import Any
 
 from ddpkit.journal.paths import Fields
 from ddpkit.rank import frames
+from ddpkit.rank.paths import values
 
 # Before Python 3.12 these have frames of their own.
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
@@ -23,12 +24,13 @@ class Loop:
     number: int | None = 0
     name: str | None = None  # of its variable
     value: Any = None
+    literals: tuple[str, ...] = ()  # the texts that its value may be quoted as
     length: int | None = None
 
     def fields(self) -> Fields:
         """Those of a LoopPass."""
-        variable = None if self.value is None else f"{self.name} = {self.value!r}"
-        return (self.line, self.number, variable, self.length)
+        words = None if self.value is None else values.brief(self.value, self.literals)
+        return (self.line, self.number, words and f"{self.name} = {words}", self.length)
 
 
 _loops: dict[tuple[str, str], list[Loop]] = defaultdict(list)  # by file and function

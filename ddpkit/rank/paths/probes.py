@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ddpkit.journal.paths import Fields, pack
 from ddpkit.rank import frames
-from ddpkit.rank.paths import locations, operands
+from ddpkit.rank.paths import locations, messages, texts, values
 from ddpkit.rank.paths.locations import Loop, locate
 from ddpkit.trace.paths import DecisionKind
 
@@ -25,7 +25,6 @@ _DECISIONS = 64
 _DECISIONS_IF_BUSY = 4  # for a probe that has gone quiet before
 _PASSES = 1024
 _MOST_DECISIONS = 1000  # on one path; the latest are kept
-_LONGEST_MESSAGE = 200
 _FALSE = ("False", "None", "0")
 
 
@@ -52,7 +51,7 @@ def branch(spec: Spec, *variables: object) -> None:
 
 
 def flag(spec: Spec, *variables: object) -> None:
-    if _admit(spec[0]) and variables and (value := operands.read(variables[0], spec[3][0][1])):
+    if _admit(spec[0]) and variables and (value := values.read(variables[0], spec[3][0][1])):
         _decide("flag", spec, int(value in _FALSE), variables)
 
 
@@ -68,7 +67,7 @@ def start(spec: Spec, iterable: T | None = None) -> T | None:
             _loops[name] = locations.add_loop(sys._getframe(1), line, range(first, last + 1))
         loop = _loops[name]
         loop.running, loop.number, loop.value = True, None if key in _quiet else 0, None
-        loop.length = operands.length_of(iterable)
+        loop.length = values.length_of(iterable)
     return iterable
 
 
@@ -78,8 +77,9 @@ def step(spec: Spec, variable: object = None) -> None:
         if loop.number is not None:
             loop.number += 1
         if spec[3]:
-            is_plain = type(variable) is int or (type(variable) is str and len(variable) < 40)
-            loop.name, loop.value = spec[3][0][0], variable if is_plain else None
+            is_short = type(variable) is str and len(variable) <= texts.LONGEST_QUOTED
+            loop.name, _, loop.literals = spec[3][0]
+            loop.value = variable if type(variable) is int or is_short else None
         if spec[0] in _quiet:
             loop.number = loop.value = None
 
@@ -165,16 +165,16 @@ def _decide(
     raised: Fields | None = None,
 ) -> None:
     frame, (_, line, column, readers) = sys._getframe(2), spec[:4]
-    values = [
+    seen = [
         (text, words)
-        for (text, steps), variable in zip(readers, variables, strict=False)
-        if (words := operands.read(variable, steps)) is not None
+        for (text, steps, literals), variable in zip(readers, variables, strict=False)
+        if (words := values.read(variable, steps, literals)) is not None
     ]
     taken = _arms.setdefault((frame.f_code.co_filename, line, column), set())
     is_new = bool(taken) and arm not in taken
     taken.add(arm)
     number = loop.number if loop else 0
-    _append(kind, locate(frame, line, loop), column, arm, tuple(values), number, is_new, raised)
+    _append(kind, locate(frame, line, loop), column, arm, tuple(seen), number, is_new, raised)
 
 
 def _append(
@@ -182,26 +182,22 @@ def _append(
     location: Fields,
     column: int,
     arm: int,
-    values: Fields = (),
+    seen: Fields = (),
     number: int | None = 0,
     is_new: bool = False,
     raised: Fields | None = None,
     unused: tuple[str, ...] = (),
 ) -> None:
     if location:
-        _decisions.append((kind, location, column, arm, values, number, is_new, raised, unused))
+        _decisions.append((kind, location, column, arm, seen, number, is_new, raised, unused))
         _counts["decisions"] += 1
 
 
 def _in_flight() -> Fields | None:
     """The fields of a Raised for the exception that is being handled, if there is one."""
-    error = sys.exc_info()[1]
-    if error is None or error.__traceback__ is None:
+    _, error, traceback = sys.exc_info()
+    if error is None or traceback is None:
         return None
-    (outermost, line), *inner = walk_tb(error.__traceback__)
-    # Its own __str__ could do anything.
-    message = " ".join(each for each in error.args if type(each) is str).partition("\n")[0]
-    message = message or ", ".join(filter(None, map(operands.brief, error.args)))
-    summary = f"{type(error).__name__}: {message[:_LONGEST_MESSAGE]}".removesuffix(": ")
+    (outermost, line), *inner = walk_tb(traceback)
     location = locate(outermost, line, inner=inner[::-1])
-    return (summary, location) if location else None
+    return (messages.summary_of(error, traceback), location) if location else None

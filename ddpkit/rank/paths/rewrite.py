@@ -18,7 +18,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from ddpkit.rank.paths.operands import Operand, operands_of
+from ddpkit.rank.paths.operands import Literals, Operand, operands_of
 from ddpkit.trace.syntax import FLAG, as_if, is_suppress, wrapped_iterable
 
 N = TypeVar("N", bound=ast.AST)
@@ -36,7 +36,7 @@ _FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 
 def with_probes(tree: ast.Module, prefix: str) -> ast.Module:
     """The tree, changed in place. `prefix` tells this text's probes from all others."""
-    rewriter = _Rewriter(prefix)
+    rewriter = _Rewriter(prefix, Literals(tree))
     rewriter.visit(tree)
     if rewriter.probes:
         first = next(index for index, node in enumerate(tree.body) if not _must_be_first(node))
@@ -45,9 +45,10 @@ def with_probes(tree: ast.Module, prefix: str) -> ast.Module:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, literals: Literals) -> None:
         self.probes = 0
         self._prefix = prefix
+        self._literals = literals
         self._in_forward = False  # where any branch can leave a parameter unused
         self._loop_matters = False  # so a break or a continue does
 
@@ -228,7 +229,8 @@ class _Rewriter(ast.NodeTransformer):
     ) -> tuple[ast.expr, ast.Call]:
         """The test and the call. The call gets constants, and then the operands' variables."""
         key, operands = self._key(), list(operands)
-        readers = tuple((text, steps) for text, _, steps in operands)
+        literals = self._literals.shown_with(node) if operands else ()
+        readers = tuple((text, steps, literals) for text, _, steps in operands)
         spec: Any = (key, node.lineno, node.col_offset, readers, *details)
         variables = [ast.Name(name, ast.Load()) for _, name, _ in operands]
         function = ast.Attribute(ast.Name(PROBES, ast.Load()), probe, ast.Load())

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ddpkit.rank import frames
-from ddpkit.rank.paths import operands
+from ddpkit.rank.paths import values
 from ddpkit.rank.paths.loading import Loader
 from ddpkit.rank.process import summary
 from ddpkit.rank.process.script import run_script
@@ -32,7 +32,7 @@ _LONGEST_REPR = 20_000
 _SUMMARIES: dict[str, Callable[[Any], object]] = {
     "parts": summary.parts,
     "variables": summary.variables,
-    "brief": operands.brief,
+    "brief": values.brief,
 }
 
 

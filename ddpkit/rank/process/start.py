@@ -18,6 +18,7 @@ from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.cpu import sync_batch_norm
 from ddpkit.rank.gpu.devices import share_gpus
 from ddpkit.rank.guard.peers import PeerChannel
+from ddpkit.rank.paths import texts
 from ddpkit.rank.paths.loading import Loader, hide_probes_from_compiler
 from ddpkit.rank.process.agent import Agent
 from ddpkit.rank.process.cells import Cells
@@ -60,6 +61,7 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
     channel = socket.socket(fileno=descriptors.channel)
     status = Status(rank, ring.Writer(ring.open_memory(descriptors.journal, rank)), channel)
     peers = PeerChannel(status, rank, descriptors.inbox, descriptors.outboxes)
+    texts.use_key(world.text_key)
     loader = Loader(status, world.find_causes)
     cells = Cells(rank, world.world_size, device, loader, streams, scratch)
     agent = Agent(world, rank, status, peers, cells)

@@ -133,7 +133,7 @@ def _cause(waits: Waits, parting: Parting, seen: Witnesses, wording: Wording) ->
         line=level.line,
         summary=wording.summary(),
         values=seen.values(),
-        marks=marks,
+        marks=[*marks, *wording.quoted_loops()],
         breakpoints=seen.breakpoints(),
     )
 

@@ -7,7 +7,7 @@ from ddpkit.diagnosis.queues.causes.routes import Route, outcome
 from ddpkit.diagnosis.queues.causes.skips import Parting
 from ddpkit.diagnosis.report import Value
 from ddpkit.diagnosis.votes import grouped
-from ddpkit.trace import RankSnapshot
+from ddpkit.trace import RankSnapshot, texts
 from ddpkit.trace.paths import Breakpoint, Decision, Location, LoopPass, moment
 from ddpkit.trace.words import name_ranks
 
@@ -45,7 +45,7 @@ class Witnesses:
             own = {known.get(rank) for rank in self.skippers}
             theirs = {value for rank, value in known.items() if rank not in self.skippers}
             if own.isdisjoint(theirs) and (theirs or len(seen) == len(self.skippers)):
-                values += _by_value(expression, known)
+                values += _by_value(expression, known, min(self.skippers, self.others, key=len))
         says_little = branch.makes_calls or not values or _is_just_the_rank(values)
         if branch.shape not in ("match", "flag") and says_little:
             taken = {rank: str(twin.arm == 0) for rank, twin in self._twins.items()}
@@ -147,6 +147,9 @@ def _before(decision: Decision) -> Location:
     return (*callers, level)
 
 
-def _by_value(expression: str, values: dict[int, str]) -> list[Value]:
-    sides = grouped(sorted(values), values.__getitem__)
-    return [Value(expression, ranks, values[ranks[0]]) for ranks in sorted(sides, key=len)]
+def _by_value(expression: str, values: dict[int, str], first: Sequence[int] = ()) -> list[Value]:
+    """`first` are the ranks that a label names first, and that other texts differ from."""
+    sides = sorted(grouped(sorted(values), values.__getitem__), key=len)
+    as_named = sorted((ranks[0] for ranks in sides), key=lambda rank: rank not in first)
+    words = dict(zip(as_named, texts.told_apart(values[rank] for rank in as_named), strict=True))
+    return [Value(expression, ranks, words[ranks[0]]) for ranks in sides]

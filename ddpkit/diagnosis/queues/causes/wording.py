@@ -10,9 +10,10 @@ from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.queues.causes.branches import Jump
 from ddpkit.diagnosis.queues.causes.skips import Parting
 from ddpkit.diagnosis.queues.causes.witnesses import Witnesses
-from ddpkit.trace import Collective
+from ddpkit.diagnosis.report import Mark
+from ddpkit.trace import Collective, Site, texts
 from ddpkit.trace.issuers import SYNC_BATCH_NORM, Issuer
-from ddpkit.trace.paths import Level, Location
+from ddpkit.trace.paths import Level, Location, LoopPass
 from ddpkit.trace.words import count, listed, name_file, name_ranks
 
 _MOST_NAMES = 4
@@ -65,6 +66,14 @@ class Wording:
                 return self._steered()
             case _:
                 assert_never(parting.how)
+
+    def quoted_loops(self) -> list[Mark]:
+        """The summary quotes a loop's text only together with the line that holds it."""
+        return [
+            Mark(ranks=[], site=Site(level.file, loop.line, level.function), note=_pass(loop))
+            for level, loop in _innermost_loops(self.location)
+            if texts.is_quoted(loop.variable or "") and self._when in self.summary()
+        ]
 
     def help(self) -> str:
         parting, branch = self._parting, self._parting.branch
@@ -165,7 +174,7 @@ class Wording:
 
     def _even_out(self) -> str:
         level = self._missed_level()
-        if any("'" in (loop.variable or "") for loop in level.loops[-1:]):
+        if any(_is_over_text(loop) for loop in level.loops[-1:]):
             return (
                 "every rank must go through the same keys, in the same order. Use a fixed list "
                 f"in place of `{self._condition}`, with a zero for each key that a rank lacks. "
@@ -250,9 +259,19 @@ class Wording:
 
 def _when(location: Location) -> str:
     """` at epoch = 1, step = 3`, or by the count of passes where a loop has no plain variable."""
-    loops = [loop for level in location for loop in level.loops if loop.number]
-    parts = [
-        loop.variable or f"pass {loop.number} of the loop at line {loop.line}"
-        for loop in loops[-3:]
-    ]
+    parts = [_pass(loop) for _, loop in _innermost_loops(location)]
     return f" at {', '.join(parts)}" if parts else ""
+
+
+def _innermost_loops(location: Location) -> list[tuple[Level, LoopPass]]:
+    return [(level, loop) for level in location for loop in level.loops if loop.number][-3:]
+
+
+def _pass(loop: LoopPass) -> str:
+    if loop.variable and (texts.is_quoted(loop.variable) or not texts.is_text(loop.variable)):
+        return texts.in_words(loop.variable)
+    return f"pass {loop.number} of the loop at line {loop.line}"
+
+
+def _is_over_text(loop: LoopPass) -> bool:
+    return texts.is_text(loop.variable or "") or texts.is_quoted(loop.variable or "")

@@ -1,0 +1,46 @@
+"""Words for text, which may be a secret. It is quoted only if the source shows it anyway."""
+
+import hashlib
+import os
+from collections.abc import Collection
+
+from ddpkit.rank.paths.static import name_of
+from ddpkit.trace.texts import DIGEST_BYTES, with_digest
+from ddpkit.trace.words import count
+
+LONGEST_QUOTED = 40
+_DIGESTED = 2048  # characters from each end, so that a long text costs no more
+
+_key = os.urandom(16)
+
+
+def use_key(key: bytes) -> None:
+    """Ranks that share a key give equal texts equal digests."""
+    global _key
+    _key = key
+
+
+def of_str(text: str, literals: Collection[str] = ()) -> str:
+    """For a subclass too, none of whose methods is called."""
+    head, tail = (str.__getitem__(text, end) for end in _ends(str.__len__(text)))
+    is_shown = type(text) is str and (not text or text in literals)
+    words = repr(text) if is_shown else described(text)
+    return _with_digest(words, str.__len__(text), (head + tail).encode("utf-8", "surrogatepass"))
+
+
+def of_bytes(data: bytes) -> str:
+    content = b"".join(data[end] for end in _ends(len(data)))
+    return _with_digest(f"a {type(data).__name__} object of length {len(data)}", len(data), content)
+
+
+def described(text: str) -> str:
+    return f"a {name_of(type(text))} of {count(str.__len__(text), 'character')}"
+
+
+def _ends(length: int) -> tuple[slice, slice]:
+    return slice(_DIGESTED), slice(max(_DIGESTED, length - _DIGESTED), None)
+
+
+def _with_digest(words: str, length: int, content: bytes) -> str:
+    digest = hashlib.blake2b(b"%d %b" % (length, content), key=_key, digest_size=DIGEST_BYTES)
+    return with_digest(words, digest.digest())

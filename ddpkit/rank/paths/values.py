@@ -1,0 +1,128 @@
+"""Reading the values in a condition, with no effect.
+
+Reading never runs code of the user's. So there is no property, no `__len__` or `__repr__` of
+theirs, and no tensor whose elements are not plainly in the host's memory.
+"""
+
+import types
+from collections.abc import Collection
+from typing import Any
+
+import numpy
+import torch
+from torch.utils import data
+
+from ddpkit.rank import internals
+from ddpkit.rank.paths import static, texts
+from ddpkit.rank.paths.operands import Step
+from ddpkit.rank.paths.static import MISSING, Types, attribute
+
+_MOST_ELEMENTS = 4
+_MOST_BITS = 100
+_MOST_WRAPPERS = 8  # around a dataset, such as a loader and its samplers
+_SEQUENCES = Types(list, tuple, torch.Size)
+_VIEWS = [type(view) for view in (vars().keys(), vars().values(), vars().items())]
+_SIZED = Types(list, tuple, dict, set, frozenset, str, bytes, bytearray, *_VIEWS)
+_NUMPY_NUMBERS = Types(*(numpy.dtype(code).type for code in "?bBhHiIlLqQefdg"))
+_CODE = (types.ModuleType, types.FunctionType, type)
+
+
+def read(value: Any, steps: tuple[Step, ...], literals: Collection[str] = ()) -> str | None:
+    """The words for what lies at the end of these steps, or None if that cannot be read."""
+    for how, key in steps:
+        kind = type(value)
+        if how == "attribute" and kind is torch.Tensor and key == "shape":
+            value = MISSING if (shape := internals.shape_of(value)) is None else shape
+        elif how == "attribute":
+            value = attribute(value, key)
+        elif how == "length":
+            value = MISSING if (length := length_of(value)) is None else length
+        elif kind is dict:
+            value = static.item(value, key)
+        elif kind in _SEQUENCES and type(key) is int and key < len(value):
+            value = value[key]
+        else:
+            return None
+        if value is MISSING:
+            return None
+    return brief(value, literals)
+
+
+def brief(value: Any, literals: Collection[str] = ()) -> str | None:
+    """A few words for a value that can decide a branch. Only `literals` are ever quoted."""
+    kind = type(value)
+    if kind is bool or value is None:
+        return repr(value)
+    if kind is int:
+        return repr(value) if is_plain_int(value) else None
+    if kind is float:
+        return f"{value:.6g}"
+    if kind is torch.Tensor:
+        return _tensor(value)
+    if kind in _NUMPY_NUMBERS:
+        return brief(float(value) if kind is numpy.longdouble else value.item())
+    if issubclass(kind, str):
+        return texts.of_str(value, literals)
+    if kind is bytes or kind is bytearray:
+        return texts.of_bytes(value)
+    if issubclass(kind, _CODE):
+        return None
+    length = length_of(value)
+    return f"a {static.name_of(kind)}" + ("" if length is None else f" of {length}")
+
+
+def is_plain_int(value: object) -> bool:
+    return type(value) is int and value.bit_length() <= _MOST_BITS
+
+
+def length_of(value: Any, wrappers: int = 0) -> int | None:
+    kind = type(value)
+    if kind in _SIZED:
+        return len(value)
+    if kind is range:
+        length = max(0, -((value.start - value.stop) // value.step))  # len() may overflow
+        return length if is_plain_int(length) else None
+    if kind is torch.Tensor or kind is numpy.ndarray:
+        shape = value.shape if kind is numpy.ndarray else internals.shape_of(value)
+        return int(shape[0]) if shape else None
+    return _length_of_data(value, wrappers + 1) if wrappers < _MOST_WRAPPERS else None
+
+
+def _length_of_data(value: object, wrappers: int) -> int | None:
+    """That of one of torch's loaders, samplers and datasets, whose `__len__` calls the user's."""
+
+    def length(name: str) -> int | None:
+        return length_of(attribute(value, name), wrappers)
+
+    kind = type(value)
+    if kind is data.DataLoader:
+        is_stream = static.inherits(type(attribute(value, "dataset")), data.IterableDataset)
+        return None if is_stream else length("batch_sampler")
+    if kind is data.BatchSampler:
+        samples, size = length("sampler"), attribute(value, "batch_size")
+        if samples is None or type(size) is not int or size < 1:
+            return None
+        return samples // size if attribute(value, "drop_last") is True else -(-samples // size)
+    if kind is data.RandomSampler or kind is data.DistributedSampler:
+        name = internals.SAMPLES_ASKED_FOR if kind is data.RandomSampler else "num_samples"
+        number = attribute(value, name)
+        return length("data_source") if number is None else number if type(number) is int else None
+    if kind is data.SequentialSampler:
+        return length("data_source")
+    if kind is data.Subset:
+        return length("indices")
+    if kind is data.TensorDataset:
+        tensors = attribute(value, "tensors")
+        return length_of(tensors[0], wrappers) if type(tensors) is tuple and tensors else None
+    return None
+
+
+def _tensor(tensor: torch.Tensor) -> str | None:
+    if (shape := internals.shape_of(tensor)) is None:
+        return None
+    content = internals.elements_of(tensor) if 0 < shape.numel() <= _MOST_ELEMENTS else None
+    if content is None:
+        return f"a tensor of shape {list(shape)}"
+    while type(content) is list and len(content) == 1:
+        content = content[0]
+    return repr(content) if type(content) in (list, complex) else brief(content)
