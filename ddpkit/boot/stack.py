@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
+from operator import methodcaller
 from types import FrameType
 from typing import Any
 
@@ -31,7 +32,7 @@ class FollowedThread:
         now = time.monotonic()
         if not self._thread.is_alive():
             self._thread = threading.main_thread()
-        frame = _current_frames().get(self._thread.ident or 0)
+        frame = current_frames().get(self._thread.ident or 0)
         self.frames = describe(_walk(frame))
         # A wait that polls moves about in Python's own library, and gets no further by that.
         state = [each for each in self.frames if not _is_standard(each["file"])]
@@ -48,15 +49,22 @@ class FollowedThread:
         return None
 
 
-def _current_frames() -> dict[int, FrameType]:
-    """Before Python 3.12, a collection in the middle of this call can deadlock the process."""
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread, by the thread's id.
+
+    Before Python 3.12, a garbage collection in the middle of reading them can deadlock the process.
+    """
+    read = sys._current_frames  # noqa: TID251
     if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()
+        return read()
     try:
-        return sys._current_frames()
-    finally:
+        # In one call into C, so that no other thread runs, or forks, with the collector off.
+        _, found, _ = map(methodcaller("__call__"), (gc.disable, read, gc.enable))
+    except BaseException:
         gc.enable()
+        raise
+    frames: dict[int, FrameType] = found
+    return frames
 
 
 def _walk(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:

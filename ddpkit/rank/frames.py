@@ -3,7 +3,6 @@
 import functools
 import linecache
 import os
-import sys
 import sysconfig
 import threading
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 import torch
 
+from ddpkit.boot.stack import current_frames
 from ddpkit.trace import Site
 from ddpkit.wire.messages import Notebook
 
@@ -129,7 +129,7 @@ def last_line(function: object) -> Site | None:
 
 
 def main_frame() -> FrameType | None:
-    return sys._current_frames().get(MAIN_THREAD)
+    return current_frames().get(MAIN_THREAD)
 
 
 def cell_frames(frame: FrameType | None) -> list[FrameType]:

@@ -1,10 +1,10 @@
 """Whether the main thread can go on only after another has, as in `async_save().result()`."""
 
-import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import FrameType
 
+from ddpkit.boot.stack import current_frames
 from ddpkit.rank import frames
 
 _POOL = ThreadPoolExecutor.submit.__code__.co_filename
@@ -12,7 +12,7 @@ _POOL = ThreadPoolExecutor.submit.__code__.co_filename
 
 def main_waits_for(thread: threading.Thread) -> bool:
     """It joins that thread with no timeout, or waits so for the future of that thread's job."""
-    stacks = sys._current_frames()
+    stacks = current_frames()
     for frame in frames.cell_frames(stacks.get(frames.MAIN_THREAD))[:3]:
         if frame.f_code is threading.Thread.join.__code__:
             return _awaited_for_ever(frame) is thread

@@ -17,6 +17,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 
 import torch
 
+from ddpkit.boot.stack import current_frames
 from ddpkit.journal.ring import RUNNING, WAITING
 from ddpkit.rank import bugs, frames
 from ddpkit.rank.status import Status
@@ -116,7 +117,7 @@ class OtherThreads:
                 status.publish(WAITING, awaited=self._waiting[thread])
 
     def _can_any_call(self, besides: threading.Thread | None = None) -> bool:
-        threads, stacks = threading.enumerate(), sys._current_frames()
+        threads, stacks = threading.enumerate(), current_frames()
         with self._status.lock:
             self._callers.intersection_update(threads)
         can_call = any(
