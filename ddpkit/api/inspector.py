@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ddpkit.diagnosis import Report, diagnose
@@ -10,6 +11,7 @@ from ddpkit.jupyter.source import DashboardSource, DashboardState
 from ddpkit.trace import Trace, storage
 from ddpkit.views.chrome import chrome_trace
 from ddpkit.views.queues import Queues
+from ddpkit.views.shown import as_shown
 from ddpkit.views.stacks import Stacks
 from ddpkit.views.watchdog import WatchdogLog, watchdog_log
 
@@ -39,7 +41,7 @@ class Inspector(ABC):
 
     def diagnose(self) -> Report:
         """The verdict: what the queues prove, and on which rank and line."""
-        return diagnose(self.snapshot())
+        return self._report(self.snapshot())
 
     def timeline(self) -> Figure:
         """How each rank spent the latest cell, and who kept whom waiting."""
@@ -64,21 +66,23 @@ class Inspector(ABC):
         """Write a trace for `ddpkit.load`, or to a path that ends in .html a report to read."""
         storage.refuse_foreign(path)
         trace = self._snapshot_with_stacks()
+        report = replace(self._report(trace), for_learner=False)
         if storage.as_path(path).suffix.lower() in (".html", ".htm"):
             from ddpkit.views.page import page
 
             source = self._dashboard_source()
-            storage.write_atomically(
-                path, page(trace, diagnose(trace), source.output() if source else [])
-            )
+            storage.write_atomically(path, page(trace, report, source.output() if source else []))
         else:
             from ddpkit.trace import file  # its codec is slow to import
 
-            file.write(trace, path)
+            file.write(as_shown(trace, report), path)
 
     def export_chrome_trace(self, path: storage.FilePath) -> None:
         """Write the timeline in Chrome's trace format, which Perfetto opens."""
         storage.save(path, chrome_trace(self.snapshot()))
+
+    def _report(self, trace: Trace) -> Report:
+        return diagnose(trace)
 
     def _snapshot_with_stacks(self) -> Trace:
         """Like `snapshot`, with a fresh stack for waiting ranks too, which takes a round trip."""

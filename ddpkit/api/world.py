@@ -104,10 +104,6 @@ class World(Steering, Inspector):
         """Where every rank stands, and what it has issued."""
         return self._state.trace()
 
-    def diagnose(self) -> Report:
-        """The verdict: what the queues prove, and on which rank and line."""
-        return self._state.report(self.snapshot())
-
     def eval(self, expression: str, rank: int = 0, *, timeout: float = 10) -> Any:
         """The value of an expression where a rank stands, even while it is paused or waiting."""
         state = self._state
@@ -241,6 +237,9 @@ class World(Steering, Inspector):
         self._finalizer.detach()
         self._moves = []
         self._start()
+
+    def _report(self, trace: Trace) -> Report:
+        return self._state.report(trace)
 
     def _snapshot_with_stacks(self) -> Trace:
         return self._state.trace(all_stacks=True)

@@ -104,6 +104,10 @@ def _check_references(trace: Trace) -> None:
         if not expiry.overdue:
             raise Malformed("it has a timeout with no call")
         _check_calls(trace, expiry.overdue)
+    for finding in (*trace.verdict.findings, *trace.verdict.warnings) if trace.verdict else ():
+        marked = (rank for mark in finding.sites for rank in mark.ranks)
+        if not {*finding.culprits, *finding.waiting, *marked}.issubset(everyone):
+            raise Malformed("its verdict names an unknown rank")
 
 
 def _check_rank(trace: Trace, rank: RankSnapshot) -> None:

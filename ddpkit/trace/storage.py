@@ -65,6 +65,8 @@ def write_atomically(path: FilePath, text: str) -> None:
     draft = target.with_name(f".ddpkit-{secrets.token_hex(8)}")
     try:
         with draft.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            with contextlib.suppress(OSError):  # a file that was made private stays so
+                draft.chmod(target.stat().st_mode & 0o777)
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

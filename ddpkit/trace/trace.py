@@ -6,6 +6,7 @@ from typing import Literal
 
 from ddpkit.trace.display import Displayed
 from ddpkit.trace.evidence import Evidence
+from ddpkit.trace.findings import Verdict
 from ddpkit.trace.processes import ProcessSample
 from ddpkit.trace.records import Expiry, RankSnapshot, Timeout
 
@@ -38,6 +39,7 @@ class Trace(Displayed, view="trace"):
     out_of_step: Mapping[str, int] = field(default_factory=dict)
     evidence: Evidence | None = None  # only from logs and dumps
     processes: tuple[ProcessSample, ...] = ()  # from `attach`, `watch` and pasted stacks
+    verdict: Verdict | None = None  # only in a saved world, whose ranks then have no paths
 
     @property
     def recorded(self) -> bool:

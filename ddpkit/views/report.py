@@ -11,6 +11,7 @@ from markupsafe import Markup
 from ddpkit.diagnosis.report import Finding, Mark, Report
 from ddpkit.escapes import escaped
 from ddpkit.trace import Site
+from ddpkit.trace.excerpts import SourceLine, leading_to
 from ddpkit.trace.words import listed, name_file, name_installed, name_ranks
 from ddpkit.views.lesson_links import linked
 from ddpkit.views.markup import tag
@@ -80,6 +81,12 @@ def headline(finding: Finding) -> str:
     return f"{finding.kind}{sureness}: {finding.headline}"
 
 
+def quoted(report: Report) -> Iterator[SourceLine]:
+    """The lines of source that it shows."""
+    marks = (mark for each in (*report.findings, *report.warnings) for mark in _marks(each))
+    return (line for mark in marks if mark.site for line in leading_to(mark.site))
+
+
 def _blocks(report: Report, withhold: bool) -> Iterator[_Block]:
     def block(title: str, accent: str, finding: Finding, after: list[_Line]) -> _Block:
         if not withhold:
@@ -110,10 +117,15 @@ def _answers(finding: Finding, sources: Mapping[str, str]) -> dict[str, list[_Li
     return {label: lines for label, lines in folds.items() if lines}
 
 
-def _body(finding: Finding, sources: Mapping[str, str]) -> list[_Line]:
+def _marks(finding: Finding) -> list[Mark]:
     marks, cause = finding.sites[:_MOST_MARKS], finding.cause
+    return [*(cause.marks if cause else []), *marks, *_caller_marks(marks)]
+
+
+def _body(finding: Finding, sources: Mapping[str, str]) -> list[_Line]:
+    cause = finding.cause
     by_file: dict[str | None, list[Mark]] = {}
-    for mark in [*(cause.marks if cause else []), *marks, *_caller_marks(marks)]:
+    for mark in _marks(finding):
         by_file.setdefault(mark.site.file if mark.site else None, []).append(mark)
 
     lines = _prose("cause:  ", f"{cause.summary}.") if cause else []

@@ -10,12 +10,12 @@ from pygments.lexers.python import PythonLexer
 
 from ddpkit.diagnosis import Finding
 from ddpkit.trace import Site, Trace
+from ddpkit.trace.excerpts import CONTEXT, SourceLine, around, only_lines
 from ddpkit.trace.words import name_file, name_ranks
 from ddpkit.views.markup import Line, Styled, markup, note, tag
 from ddpkit.views.signs import BLAMED, Sign, rank_sign
 from ddpkit.views.status import doing
 
-_CONTEXT = 5  # lines around a marked one
 _MOST_MARKS = 6  # on one line
 
 # The ranks on one line, by their state and the words for it.
@@ -28,6 +28,23 @@ def code_at(sources: Mapping[str, str], site: Site) -> str:
 
 
 def marked(trace: Trace, findings: Sequence[Finding] = ()) -> Markup:
+    if not (files := _marks(trace, findings)):
+        return note("No rank stands on a line of your code.")
+    shown = only_lines(trace.sources, quoted(trace, findings))
+    return Markup().join(
+        tag("div", name_file(file), look="strong")
+        + tag("pre", *_excerpt(shown.get(file, ""), marks))
+        for file, marks in files.items()
+    )
+
+
+def quoted(trace: Trace, findings: Sequence[Finding]) -> Iterator[SourceLine]:
+    """The lines of source that it shows."""
+    files = _marks(trace, findings).items()
+    return (each for file, marks in files for line in marks for each in around(Site(file, line)))
+
+
+def _marks(trace: Trace, findings: Sequence[Finding]) -> dict[str, dict[int, _Marks]]:
     files: dict[str, dict[int, _Marks]] = {}
     for cause in [finding.cause for finding in findings[:1] if finding.cause]:
         files[cause.file] = {cause.line: {(BLAMED, f"cause: {cause.summary}"): []}}
@@ -37,19 +54,13 @@ def marked(trace: Trace, findings: Sequence[Finding] = ()) -> Markup:
             mark = (rank_sign(rank), ", ".join(filter(None, [words, rank.unresponsive])))
             line = files.setdefault(rank.site.file, {}).setdefault(rank.site.line, {})
             line.setdefault(mark, []).append(rank.rank)
-    if not files:
-        return note("No rank stands on a line of your code.")
-    return Markup().join(
-        tag("div", name_file(file), look="strong")
-        + tag("pre", *_excerpt(trace.sources.get(file, ""), marks))
-        for file, marks in files.items()
-    )
+    return files
 
 
 def _excerpt(source: str, marks: Mapping[int, _Marks]) -> Iterator[Markup]:
     code = _highlighted(source)
-    around = {n for line in marks for n in range(line - _CONTEXT, line + _CONTEXT + 1)}
-    numbers = sorted(marks.keys() | (around & set(range(1, len(code) + 1))))
+    near = {n for line in marks for n in range(line - CONTEXT, line + CONTEXT + 1)}
+    numbers = sorted(marks.keys() | (near & set(range(1, len(code) + 1))))
     gutter = len(str(numbers[-1]))
     for previous, number in zip([numbers[0], *numbers], numbers, strict=False):
         if number > previous + 1:

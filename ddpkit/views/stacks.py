@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ddpkit.diagnosis.stacks import standing
 from ddpkit.trace import RankSnapshot, Site, Trace, user_site
 from ddpkit.trace.display import Displayed
+from ddpkit.trace.excerpts import SourceLine
 from ddpkit.trace.words import count, name_file, name_installed, name_ranks
 from ddpkit.views.markup import Line, Styled, lines_html, lines_text, output
 from ddpkit.views.signs import rank_sign
@@ -43,6 +44,12 @@ def merged(trace: Trace) -> list[Line]:
     paths = {r.rank: [site for site in _stack(r)[::-1] if not site.library] for r in ranks}
     tree = _Tree(ranks, trace.sources, name)
     return [line for side in _sides(tree, paths) for line in _branch(tree, side)]
+
+
+def quoted(trace: Trace) -> Iterator[SourceLine]:
+    """The lines of source that it shows."""
+    sites = (site for rank in _named_ranks(trace)[0] for site in _stack(rank))
+    return ((site.file, site.line) for site in sites if not site.library)
 
 
 class _Tree(NamedTuple):

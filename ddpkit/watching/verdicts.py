@@ -8,6 +8,7 @@ from ddpkit.diagnosis import Report
 from ddpkit.errors import UsageError
 from ddpkit.trace import Trace, file
 from ddpkit.trace.storage import save
+from ddpkit.views.shown import as_shown
 from ddpkit.watching.settings import Settings, say
 
 MOVES_AGAIN = "The job is moving again."
@@ -16,7 +17,7 @@ MOVES_AGAIN = "The job is moving again."
 def announce(opening: str, trace: Trace, report: Report, path: Path) -> None:
     try:
         path.parent.mkdir(exist_ok=True)
-        file.write(trace, path)
+        file.write(as_shown(trace, report), path)
         closing = f"The job was not stopped. To read this again: ddpkit explain {path}"
     except (OSError, UsageError) as error:
         closing = f"The job was not stopped. {error}"

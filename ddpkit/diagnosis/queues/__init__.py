@@ -1,5 +1,7 @@
 """The diagnosis of queues, for live worlds, recordings and dumps alike."""
 
+from dataclasses import replace
+
 from ddpkit.diagnosis.queues.causes import stretches_of, with_cause
 from ddpkit.diagnosis.queues.hazards import find_warnings
 from ddpkit.diagnosis.queues.notes import notes_on
@@ -14,15 +16,18 @@ from ddpkit.trace.watchdog import as_timeout
 def diagnose_queues(trace: Trace, provisional: bool = False) -> Report:
     """Apply every rule. A `provisional` report leaves open a vote that a moving rank could tip."""
     waits = Waits(trace)
+    report = Report(world_size=trace.world_size, timeouts=_timeouts(waits), sources=trace.sources)
+    if saved := trace.verdict:
+        return replace(
+            report, findings=[*saved.findings], warnings=[*saved.warnings], notes=[*saved.notes]
+        )
     findings = find(waits, provisional)
     out_of_step = [stretch for finding in findings for stretch in stretches_of(waits, finding)]
-    return Report(
-        world_size=trace.world_size,
+    return replace(
+        report,
         findings=[as_startup(waits, with_cause(waits, each, provisional)) for each in findings],
         warnings=find_warnings(waits, out_of_step),
-        timeouts=_timeouts(waits),
         notes=notes_on(waits, bool(findings)),
-        sources=trace.sources,
     )
 
 

@@ -50,7 +50,8 @@ class Dashboard(anywidget.AnyWidget):
     _esm = (files(__package__) / "dashboard.js").read_text(encoding="utf-8")
     _css = css("views.css", "source.css", "dashboard.css")
     _top = traitlets.Unicode().tag(sync=True)
-    _page = traitlets.Unicode().tag(sync=True)  # apart, because it can be large and changes seldom
+    # Apart, because it can be large and changes seldom. It is empty under the Variables tab.
+    _stored_page = traitlets.Unicode().tag(sync=True)
     _still = traitlets.Dict().tag(sync=True)
 
     def __init__(self, subject: DashboardSource | DashboardState) -> None:
@@ -59,6 +60,7 @@ class Dashboard(anywidget.AnyWidget):
         self._version: object = None
         self._last_state: DashboardState | None = None  # of a world that is being closed
         self._notice = Markup()
+        self._page = ""
         self._hides_verdict = source is not None and source.hide_verdict
         self._revealed_for: float | None = None  # the run whose verdict the learner asked for
         self._woken = threading.Event()
@@ -104,6 +106,8 @@ class Dashboard(anywidget.AnyWidget):
         if "reveal" in message:
             self._revealed_for = self._state.trace.since
             self._wake()
+        if "rendered" in message:
+            self._send_variables()
         self._tabs.click(message)
         if controls := self._controls:
             controls.click(message, self._state)
@@ -163,8 +167,21 @@ class Dashboard(anywidget.AnyWidget):
                 self._update_tab()
             self._picture.keep_up(state, hidden, at_once=self._source is None)
             self._top = escaped(str(self._html(state, hidden)))
-            self._page = escaped(str(self._tabs.page(self._version)))
+            self._show_page(*self._tabs.page(self._version))
             self._still = self._picture.latest
+
+    def _show_page(self, title: str, content: Markup) -> None:
+        """A notebook may save a widget's traits, so the ranks' variables go in a message."""
+        page = escaped(str(content))
+        is_new, self._page = page != self._page, page
+        self._stored_page = "" if title == "Variables" else page
+        if is_new:
+            self._send_variables()
+
+    def _send_variables(self) -> None:
+        with self._drawing:
+            if not self._stored_page:
+                self.send({"variables": self._page})
 
     def _html(self, state: DashboardState, hidden: bool) -> Markup:
         """Each part keeps its place, empty or not, so that the script keeps its elements."""

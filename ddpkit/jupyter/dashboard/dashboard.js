@@ -1,6 +1,7 @@
 // Shows the HTML that the kernel draws, sends clicks back, and says when the kernel has gone.
 
 const SILENCE = 5000; // milliseconds without a heartbeat
+const NOT_STORED = '<div class="dk-note">Variables are not stored in the notebook.</div>';
 
 /** Make `old` look like `next`, but keep its elements, so that no click or typed value is lost. */
 function patch(old, next) {
@@ -64,6 +65,7 @@ function render({ model, el }) {
   const [top, page] = root.children;
   const fitAll = () => root.querySelectorAll(".dk-block").forEach(fit);
 
+  let variables = NOT_STORED;
   let timer;
   const hear = () => {
     clearTimeout(timer);
@@ -79,14 +81,21 @@ function render({ model, el }) {
       draw(top, model.get("_top"));
       fitAll();
     },
-    _page: () => draw(page, model.get("_page")),
+    _stored_page: () => draw(page, model.get("_stored_page") || variables),
     _still: () => updateStill(model),
   };
   for (const [name, action] of Object.entries(redraw)) {
     model.on(`change:${name}`, action);
     action();
   }
-  model.on("msg:custom", hear);
+  model.on("msg:custom", (message) => {
+    hear();
+    if ("variables" in message) {
+      variables = message.variables;
+      redraw._stored_page();
+    }
+  });
+  if (!model.get("_stored_page")) model.send({ rendered: true });
   model.on("comm_live_update", () => root.classList.add("dk-gone")); // on a kernel restart
   hear();
 

@@ -70,11 +70,12 @@ class Tabs:
         ).format(_PROMPT, *parts.sends({"tab": "Variables"}).values(), "" if asks else "hidden")
         return tag("div", *map(button, self._tabs), look="tabs", role="tablist") + entry
 
-    def page(self, version: object) -> Markup:
-        tab = self._tabs[self._open]
-        if self._open == "Variables" and (tab.version is None or tab.version != version):
-            return self._old_variables(tab.content)
-        return tab.content or note("…")
+    def page(self, version: object) -> tuple[str, Markup]:
+        """The open tab's title and content."""
+        tab = self._tabs[title := self._open]
+        if title == "Variables" and (tab.version is None or tab.version != version):
+            return title, self._old_variables(tab.content)
+        return title, tab.content or note("…")
 
     def click(self, message: Message) -> None:
         match message:

@@ -62,6 +62,8 @@ def test_step_delay_hang_and_cancel(lab):
     expect(dashboard.locator("summary")).to_contain_text("collective-mismatch: rank 2 called")
     button("! barrier").click()
     expect(dashboard.get_by_role("row", name="rank 2 … unfinished barrier")).to_be_visible()
+    dashboard.get_by_role("tab", name="Variables").click()
+    expect(dashboard.get_by_role("cell", name="batches", exact=True)).to_be_visible()
     dashboard.get_by_role("tab", name="Output").click()
     expect(dashboard.get_by_text(f"[0-3] {HOSTILE}")).to_be_visible()
 

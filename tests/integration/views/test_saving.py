@@ -1,3 +1,4 @@
+import json
 import math
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import ddpkit
 from ddpkit.trace import file
 from tests import samples
 from tests.integration.views.programs import HOSTILE, LATE
+from tests.integration.views.screen import Screen
 
 SAVED = samples.FOLDER / "trace-format-1.json"
 
@@ -23,6 +25,89 @@ def test_a_loaded_trace_has_the_same_views_and_verdict(spawn, tmp_path):
     assert loaded.diagnose().to_dict() == world.diagnose().to_dict()
     for view in "snapshot", "queues", "stacks", "timeline", "watchdog_log", "dashboard":
         assert repr(getattr(loaded, view)()) == repr(getattr(world, view)())
+
+
+SECRETIVE = """\
+import os, sys
+PASSWORD = "MARKED in the source"
+import private_settings, torch, torch.distributed as dist
+token, pin = os.environ["TOKEN"], int(os.environ["PIN"])
+dist.init_process_group("gloo")
+if token and pin and sys.argv[1]:
+    pass
+try:
+    raise KeyError(token)
+except KeyError:
+    pass
+for account in [pin]:
+    dist.barrier()
+
+def train(batches):
+    '''MARKED in a docstring,
+
+
+
+    whose end is shown.
+    '''
+    for step in range(batches):
+        if step == 1 and dist.get_rank() == 1:
+            continue
+        dist.all_reduce(torch.ones(1))
+    return 1
+    return 2
+    return 3
+    return 4
+    return 5
+
+KEY = "MARKED near an outer frame"
+
+
+
+train(2)
+
+
+dist.barrier()
+"""
+
+
+def test_files_and_widgets_hold_only_what_the_views_show(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOKEN", "MARKED in the environment")
+    monkeypatch.setenv("PIN", "7391846205")
+    (tmp_path / "private_settings.py").write_text("if True:\n    KEY = 'MARKED in a module'\n")
+    (tmp_path / "job.py").write_text(SECRETIVE)
+    (out := tmp_path / "out").mkdir()
+    with ddpkit.launch("job.py", nproc=2, args=["MARKED in an argument"]) as world:
+        world.save(out / "trace.json")
+        world.save(out / "page.html")
+        world.export_chrome_trace(out / "chrome.json")
+        world.schedule().save(out / "schedule.json")
+        loaded = ddpkit.load(out / "trace.json")
+        assert loaded.diagnose() == world.diagnose()
+        assert "rank 1 skipped" in loaded.diagnose().findings[0].cause.summary
+        written = [path.read_text() for path in out.iterdir()]
+        written.append(json.dumps(world.diagnose().to_dict()))
+        for view in "diagnose", "snapshot", "queues", "stacks", "watchdog_log":
+            live, saved = getattr(world, view)(), getattr(loaded, view)()
+            assert (repr(saved), saved._repr_html_()) == (repr(live), live._repr_html_())
+            written += [repr(live), live._repr_html_()]
+
+        screen = Screen(world)
+        for each in screen, Screen(loaded):
+            each.shows("whose end is shown")
+        assert loaded.dashboard()._page == world.dashboard()._page
+        assert '<span class="dk-tk">continue' in screen.html
+        screen.compare("token")
+        screen.shows("MARKED in the environment")
+        written.append(json.dumps(world.dashboard().get_state()))
+    assert [text for text in written if "MARKED" in text or "7391846205" in text] == []
+
+
+def test_a_private_file_stays_private(tmp_path):
+    (path := tmp_path / "hang.json").touch(0o600)
+    ddpkit.load(SAVED).save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert repr(ddpkit.load(path).diagnose()) == repr(ddpkit.load(SAVED).diagnose())
 
 
 def test_a_trace_survives_the_file_unchanged(world, tmp_path):
