@@ -121,6 +121,7 @@ class Monitor:
         self._expiries.clear()
         self._timeouts.clear()
         self._ranks.forget_mismatches()
+        self._ranks.caught_timeouts.clear()
         self._found_at.clear()
         self._known.clear()
 
@@ -210,13 +211,15 @@ class Monitor:
 
     def _note_findings(self, waits: Waits) -> None:
         found_at: dict[object, float] = {}
+        # Only the end shows whether a program recovered from a timeout, so it is new again there.
+        is_due = bool(self._ranks.caught_timeouts) and waits.trace.is_idle
         for finding in find(waits):
-            key = (finding.kind, finding.group, finding.seq)
+            key = (finding.kind, finding.group, finding.seq, is_due)
             if finding.kind == "rank-failed":
-                key = (finding.kind, None, finding.culprits[0])
+                key = (finding.kind, None, finding.culprits[0], is_due)
             # A timeout is a fact of one moment: there is nothing to wait for.
             now = -math.inf if finding.kind == "slow-rank" or self.expired else time.monotonic()
-            found_at[key] = self._found_at.get(key, now)
+            found_at[key] = min(self._found_at.get(key, now), now)
         self._found_at = found_at
 
     def _timed(self) -> list[Collective]:

@@ -18,6 +18,7 @@ from ddpkit.control.transport.hub import Hub
 from ddpkit.journal.clock import Clock
 from ddpkit.journal.history import History
 from ddpkit.trace import DEFAULT_GROUP, Trace
+from ddpkit.trace.caught import CaughtTimeout
 from ddpkit.trace.faults import Fault
 from ddpkit.wire import framing
 from ddpkit.wire import messages as m
@@ -46,6 +47,7 @@ class RankSet:
         self.on_bug = on_bug
         self.request: m.StartRanks | None = None  # from a script, until it is met
         self.remarks: dict[m.Remark, list[int]] = {}  # with the ranks that made them
+        self.caught_timeouts: dict[tuple[int, int], CaughtTimeout] = {}  # by rank and call id
         self._faults: list[Fault] = []
         self._hangs: set[Fault] = set()  # fired, and listed for as long as they hold their rank
         self._answers: dict[int, dict[int, m.Answer]] = {}
@@ -180,6 +182,8 @@ class RankSet:
                 self.request = message
             case m.Remark():
                 self.remarks.setdefault(message, []).append(rank)
+            case CaughtTimeout():
+                self.caught_timeouts[rank, message.call.id] = message
             case m.Bug():
                 self.on_bug(message)
             case m.FaultFired(fault) if not fault.every:

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -17,6 +17,7 @@ from ddpkit.control.settings import Settings
 from ddpkit.control.sources import PlainCells, Sources
 from ddpkit.control.transport import fork_server
 from ddpkit.diagnosis.queues import diagnose_queues
+from ddpkit.diagnosis.queues.recovery import with_caught_timeouts
 from ddpkit.diagnosis.queues.rules import find
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding, Report
@@ -87,6 +88,11 @@ class WorldState:
             return self._monitor.expired
 
     @property
+    def has_caught_timeouts(self) -> bool:
+        with self._locked():
+            return bool(self._ranks.caught_timeouts)
+
+    @property
     def latest_run(self) -> tuple[list[int], m.Run] | None:
         """The latest cell or script, with the ranks that were given it."""
         with self._locked():
@@ -151,23 +157,31 @@ class WorldState:
             elif if_idle:
                 self._will_pause |= set(ranks)
 
-    def raise_timeouts(self) -> bool:
+    def raise_timeouts(self, deadlocked: bool) -> bool:
         """Raise a timeout on its ranks and go on, if their code catches it.
 
-        It is the one that has expired. Before any has, it is the next, if the program shortened it.
+        It is the one that has expired. Before any has, it is the next.
         """
         with self._locked():
             early = not self._monitor.expired
             if not (overdue := self._monitor.next_overdue() if early else self._monitor.overdue):
                 return False
             calls = {call.rank: call.id for call in overdue}
-            question = m.RaiseTimeout(calls, overdue[0].timeout or 0, early)
+            question = m.RaiseTimeout(calls, overdue[0].timeout or 0, deadlocked)
             self._monitor.acknowledge()
             self._monitor.excuse_pending_calls()
             answers = self._ranks.ask(list(calls), question, _ANSWER_TIMEOUT)
             if caught := any(answer.value for answer in answers.values()):
                 self._monitor.restart_clocks()
             return caught
+
+    def acknowledge(self) -> bool:
+        """Let the run go on from its findings so far. False if none of them is new."""
+        with self._locked():
+            any_new = self._monitor.has_new_findings
+            self._monitor.acknowledge()
+            self._changes.announce()
+            return any_new
 
     def plant(self, fault: Fault) -> None:
         with self._locked():
@@ -254,11 +268,14 @@ class WorldState:
             sources = self._sources.texts(files)
             return replace(trace, timeout_in=self._monitor.timeout_in(), sources=sources)
 
-    def report(self, trace: Trace) -> Report:
+    def report(self, trace: Trace, as_raised: Sequence[Finding] = ()) -> Report:
+        """The verdict. `as_raised` has the findings whose timeouts were raised on the ranks."""
         with self._locked():
             provisional = self._monitor.provisional
             run = None if self.settings.join else self._family.script_run()
+            caught = list(self._ranks.caught_timeouts.values())
         report = diagnose_queues(trace, provisional)
+        report = with_caught_timeouts(report, trace, caught, as_raised)
         report = replace(report, for_learner=self.settings.hide_verdict)
         return report if run is None else with_script_run(report, trace, run)
 

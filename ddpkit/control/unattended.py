@@ -3,8 +3,10 @@
 import math
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 from ddpkit.control.console import Console
 from ddpkit.control.long_waits import LongWaits
@@ -12,6 +14,7 @@ from ddpkit.control.settings import Settings
 from ddpkit.control.sources import PlainCells
 from ddpkit.control.state import WorldState
 from ddpkit.diagnosis import Finding, Report
+from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.trace import Trace
 from ddpkit.trace.faults import Fault
 from ddpkit.views.status import stand
@@ -27,7 +30,6 @@ _PLAIN_ERRORS = (
     "UsageError",
     "RendezvousError",
 )
-_CAUGHT = "The program caught this timeout, and ended well."
 
 
 class Unattended:
@@ -42,7 +44,9 @@ class Unattended:
     ) -> None:
         self.state = WorldState(replace(settings, raises_timeouts=True), plain_cells)
         self._foreseen = 0
-        self._caught: dict[str, Finding] = {}  # the timeouts that it survived, by headline
+        # The findings whose timeouts were raised, by spawn and headline.
+        self._raised: dict[int, dict[str, Finding]] = defaultdict(dict)
+        self._warnings: dict[int, list[Finding]] = {}  # of the spawns that caught one and ended
         try:
             for fault in faults:
                 self.state.plant(fault)
@@ -98,34 +102,38 @@ class Unattended:
         return replace(report, notes=[*report.notes, "The run was interrupted."])
 
     def report(self, trace: Trace) -> Report:
-        """The verdict. A timeout that the program caught is a warning if it then ended well."""
-        report = self.state.report(trace)
-        if not self._caught:
-            return report
-        caught = list(self._caught.values())
-        others = [each for each in report.findings if each.headline not in self._caught]
-        if others or any(rank.state != "idle" for rank in trace.ranks):
-            return replace(report, findings=caught + others)
-        caught = [replace(each, seen=[*each.seen, _CAUGHT]) for each in caught]
-        return replace(report, findings=[], warnings=caught + report.warnings)
+        """The verdict. A timeout that the program caught is a warning if it then recovered."""
+        if trace.is_idle:  # no later cell can make a call
+            trace = replace(trace, ranks=tuple(replace(rank, exited=True) for rank in trace.ranks))
+        spawn = self.state.shown_spawn
+        report = self.state.report(trace, list(self._raised[spawn].values()))
+        earlier = (found for other, found in self._warnings.items() if other != spawn)
+        return replace(report, warnings=[*chain(*earlier), *report.warnings])
 
     def _survives_timeout(self) -> bool:
         """Whether the program has caught a timeout: an expired one, or one that is sure to."""
         if not self.state.has_findings and not self.state.expired:
             return False
-        findings = self.state.report(self.state.trace()).findings
+        spawn, trace = self.state.shown_spawn, self.state.trace()
+        if trace.is_idle:  # the script that started these ranks may go on
+            report = self.state.report(trace, list(self._raised[spawn].values()))
+            self._warnings[spawn] = report.warnings
+            return not report.findings and self.state.acknowledge()
+        findings = self.state.report(trace).findings
         foreseen = all(map(_ends_in_timeout, findings)) and self._foreseen < _MOST_FORESEEN
-        if not (self.state.expired or foreseen):
+        is_mismatched = any(finding.kind.endswith("mismatch") for finding in findings)
+        if is_mismatched or not (self.state.expired or foreseen):
             return False
         self._foreseen += not self.state.expired
-        if survives := self.state.raise_timeouts():
-            self._caught |= {finding.headline: finding for finding in findings}
+        deadlocked = not self.state.expired or _expired_in_deadlock(trace)
+        if survives := self.state.raise_timeouts(deadlocked):
+            self._raised[spawn] |= {finding.headline: finding for finding in findings}
         return survives
 
     def _keep_going(self) -> None:
         """Resume after a breakpoint, or a timeout that came to nothing, since no one else will."""
         state = self.state
-        if state.wait_until_settled(0) and (self._caught or not state.has_findings):
+        if state.wait_until_settled(0) and (state.has_caught_timeouts or not state.has_findings):
             ranks = state.trace(brief=True).ranks
             paused = [rank.rank for rank in ranks if rank.state == "paused"]
             if paused or state.expired:
@@ -134,3 +142,9 @@ class Unattended:
 
 def _ends_in_timeout(finding: Finding) -> bool:
     return finding.certainty == "proven" and finding.kind in ("wait-cycle", "missing-collective")
+
+
+def _expired_in_deadlock(trace: Trace) -> bool:
+    return any(
+        Waits(trace, last.ranks).can_never_finish(last.overdue[0]) for last in trace.expiries[-1:]
+    )

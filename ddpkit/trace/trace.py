@@ -42,5 +42,10 @@ class Trace(Displayed, view="trace"):
     verdict: Verdict | None = None  # only in a saved world, whose ranks then have no paths
 
     @property
+    def is_idle(self) -> bool:
+        """Every rank has come to the end of its cell or script."""
+        return all(rank.state == "idle" for rank in self.ranks)
+
+    @property
     def recorded(self) -> bool:
         return self.origin == "recording"

@@ -175,7 +175,7 @@ class RaiseTimeout:
 
     calls: dict[int, int]  # the id of each rank's
     seconds: float
-    early: bool  # it has yet to expire, so it is raised only if the program shortened it
+    deadlocked: bool  # they can never finish, so it is raised only if the program asks for it
 
 
 @dataclass(frozen=True)

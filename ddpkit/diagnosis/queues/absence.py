@@ -114,8 +114,11 @@ def _outlived(waits: Waits, away: list[RankSnapshot], call: Collective) -> bool:
 
 
 def _absent(waits: Waits, side: Side, away: list[RankSnapshot]) -> Finding:
+    missed = (waits.first_missed(call, [rank.rank for rank in away]) for call in side)
+    callers, side = ranks_of(side), min(split(missed, position), key=lambda s: s[0].seq or 0)
     call = max(side, key=lambda call: call.waited or 0)
-    ranks, callers = [rank.rank for rank in away], ranks_of(side)
+    away = [rank for rank in away if rank.rank in waits.need(call).absent]
+    ranks = [rank.rank for rank in away]
     waiting = sorted(waits.behind(ranks) | set(callers))
     they_were = name_many(ranks, "was", "were")
     seen = queued_behind(waits, side)

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.queues.guesses import Guess, parting
+from ddpkit.diagnosis.queues.matched import matched_before
 from ddpkit.diagnosis.queues.mismatch import CREATE_ALIKE
 from ddpkit.diagnosis.queues.pairing import position
 from ddpkit.diagnosis.queues.sides import (
     Side,
     describe,
     marks,
-    matched_before,
     passes_note,
     place,
     queued_behind,
@@ -30,15 +30,34 @@ def find_missing(
 ) -> list[Finding]:
     """Calls that wait for a rank which has ended. An `overdue` one counts even if none waits."""
     calls = [*map(waits.call_of, waits.stuck), *(c for c in overdue if c.rank not in waits.stuck)]
+    calls += (abandoned := _left_unfinished(waits))
     by_cause: dict[tuple[str, frozenset[int]], list[Collective]] = {}
     for side in split(calls, lambda call: (position(call), waits.ranks[call.rank].cell)):
         need, cell = waits.need(side[0]), waits.ranks[side[0].rank].cell
-        ended = frozenset(rank for rank in need.absent if waits.has_ended(rank, cell))
+        ended = frozenset(r for r in need.absent if abandoned or waits.has_ended(r, cell))
         if ended and not need.mismatched and (ended == need.absent or not need.any_one):
-            by_cause.setdefault((side[0].group, ended), []).extend(side)
+            missed = [waits.first_missed(call, ended) for call in side]
+            first = min(missed, key=lambda call: call.seq or 0)
+            by_cause.setdefault((first.group, ended & waits.need(first).absent), []).extend(missed)
     return [
         _missing(waits, calls, sorted(ended), provisional) for (_, ended), calls in by_cause.items()
     ]
+
+
+def _left_unfinished(waits: Waits) -> list[Collective]:
+    """The calls that all ranks have ended without: asynchronous ones, or those that timed out."""
+
+    def is_lost(call: Collective) -> bool:
+        if not waits.is_over:  # a later cell can still answer any other call
+            return call.op == "monitored_barrier" and waits.is_recent(call)
+        if call.context is None:  # a background thread's, which Python ends wherever it is
+            return False
+        if call.point_to_point:  # a listener may leave an irecv open on purpose
+            return call.state == "held" and (call.op == "send" or call.blocking)
+        return call.blocking or call.op != "new_group"
+
+    queues = (rank.queue for rank in waits.ranks) if waits.trace.is_idle else ()
+    return [call for queue in queues for call in queue if is_lost(call)]
 
 
 def _missing(waits: Waits, awaited: Side, ended: list[int], provisional: bool) -> Finding:
@@ -58,15 +77,17 @@ def _missing(waits: Waits, awaited: Side, ended: list[int], provisional: bool) -
         wanted, cause = "it", parting(waits.ranks, calls, ended)
 
     seen = [
-        matched_before(waits, first, waits.partial) + "A longer timeout cannot help.",
+        matched_before(waits, first) + "A longer timeout cannot help.",
         *queued_behind(waits, calls),
     ]
     if undecided:
         seen.append(f"{name_ranks(undecided, 'has', 'have')} not reached it.")
-    if not exited:
+    if waits.is_over:
+        seen.append("The program ended with the call unfinished.")
+    elif not exited and first.op != "monitored_barrier":
         seen.append("Only the cell has ended, so a later cell could still make the call.")
     sites = marks(waits, calls) + _finish_marks(waits, ended, first)
-    blocked = set(ranks_of(awaited))
+    blocked = {rank for rank in ranks_of(awaited) if not waits.ranks[rank].exited}
     return Finding(
         kind="group-mismatch" if first.op == "new_group" else "missing-collective",
         certainty="proven" if exited else "likely",
@@ -141,17 +162,22 @@ def _may_be_asleep(waits: Waits, rank: int) -> bool:
 
 
 def _cycle(waits: Waits, cycle: set[int], provisional: bool) -> Finding:
-    calls = [waits.call_of(rank) for rank in sorted(cycle)]
+    def held_up_at(rank: int) -> Collective:
+        awaited = waits.call_of(rank)
+        return waits.first_missed(awaited, waits.need(awaited).absent & cycle)
+
+    calls = [held_up_at(rank) for rank in sorted(cycle)]
     # Ranks that wait in the same call count for its side, even if the cycle passes them by.
     places = {position(call) for call in calls}
-    bystanders = (waits.call_of(rank) for rank in waits.stuck - cycle)
+    bystanders = map(held_up_at, waits.stuck - cycle)
     calls += [call for call in bystanders if position(call) in places]
     sides = split(calls, lambda call: (call.group, call.seq, call.op))
     undecided = waits.undecided(waits.ahead_of(cycle))
     culprits = [] if provisional and undecided else _odd_ones_out(waits, sides)
 
     seen = [
-        f"{name_ranks(ranks_of(side), 'waits', 'wait')} in {describe(side[0])} "
+        f"{name_ranks(ranks_of(side), 'waits', 'wait')} "
+        f"{'in' if side[0] in waits.awaited[side[0].rank] else 'behind'} {describe(side[0])} "
         f"({place(side[0])}){_for_whom(waits, side[0])}."
         for side in split(calls, position)
     ]

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from ddpkit.diagnosis import lessons
 from ddpkit.diagnosis.queues.guesses import Guess, parting
+from ddpkit.diagnosis.queues.matched import matched_before
 from ddpkit.diagnosis.queues.pairing import position
 from ddpkit.diagnosis.queues.sides import (
     Side,
     describe,
     marks,
-    matched_before,
     place,
     ranks_of,
     split,
@@ -84,7 +84,7 @@ def _finding(waits: Waits, calls: list[Collective], provisional: bool) -> Findin
         culprits = []
 
     blocked = {rank for rank, held in waits.awaited.items() if _at_or_behind(held[0], first)}
-    seen = [matched_before(waits, first, waits.partial) + _consequence(waits.trace, calls)]
+    seen = [matched_before(waits, first) + _consequence(waits.trace, calls)]
     if waits.partial:
         seen.append("It is the first disagreement among the calls that are still on record.")
     if absent:

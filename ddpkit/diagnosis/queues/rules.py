@@ -8,7 +8,7 @@ from ddpkit.diagnosis.queues.deadlock import find_assumed_cycles, find_cycles, f
 from ddpkit.diagnosis.queues.failure import find_failures
 from ddpkit.diagnosis.queues.mismatch import find_mismatches
 from ddpkit.diagnosis.queues.pairing import position
-from ddpkit.diagnosis.queues.slow import after_earlier, find_slow
+from ddpkit.diagnosis.queues.slow import after_earlier, find_late, find_slow
 from ddpkit.diagnosis.queues.streams import held_up_by
 from ddpkit.diagnosis.queues.waits import Waits
 from ddpkit.diagnosis.report import Finding
@@ -33,11 +33,7 @@ def _find_proofs(waits: Waits, provisional: bool) -> list[Finding]:
     for index, expired in enumerate(waits.trace.expiries):
         then = Waits(waits.trace, expired.ranks)
         expiry = held_up_by(then, expired)
-        overdue = expiry.overdue[0]
-        absent = then.need(overdue).absent
-        cell = then.ranks[overdue.rank].cell
-        doomed = overdue.rank in then.stuck or any(then.is_gone(rank, cell) for rank in absent)
-        if doomed or then.need(overdue).mismatched:
+        if then.can_never_finish(expiry.overdue[0]):
             if not mismatches and not deadlocks:
                 deadlocks = _deadlocks(then, [], provisional) or find_missing(
                     then, provisional, expiry.overdue
@@ -54,7 +50,7 @@ def _find_proofs(waits: Waits, provisional: bool) -> list[Finding]:
     victims = {rank for finding in [*deadlocks, *slow.values()] for rank in finding.waiting}
     victims -= {rank.rank for rank in waits.ranks if rank.state == "dead"}
     failures = find_failures(waits, victims | _involved(mismatches))
-    return [*mismatches, *failures, *deadlocks, *slow.values()]
+    return [*mismatches, *failures, *deadlocks, *(slow.values() or find_late(waits))]
 
 
 def _deadlocks(waits: Waits, mismatches: list[Finding], provisional: bool) -> list[Finding]:

@@ -123,16 +123,6 @@ def in_step(calls: Sequence[Collective]) -> bool:
     return len({(call.source, call.visit) for call in own}) < 2
 
 
-def matched_before(pairing: Pairing, call: Collective, partial: bool) -> str:
-    """What is known of the queue ahead of the first call that went wrong."""
-    if partial or call.seq is None or call.seq == 1 or call.op == "new_group":
-        return ""
-    before = pairing.calls.get((call.group, call.seq - 1), [])
-    if not in_step(before) and not pairing.is_past(before):
-        return ""
-    return f"seq {'1' if call.seq == 2 else f'1-{call.seq - 1}'} matched on all ranks. "
-
-
 def queued_behind(pairing: Pairing, calls: Sequence[Collective]) -> list[str]:
     """Sentences such as `ranks 1-3 have 7 more collectives queued behind it`."""
 

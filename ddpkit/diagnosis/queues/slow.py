@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ddpkit.diagnosis import lessons
+from ddpkit.diagnosis.queues.matched import matched_before
 from ddpkit.diagnosis.queues.sides import (
     describe,
     marks,
-    matched_before,
     place,
     queued_behind,
     ranks_of,
@@ -44,8 +44,7 @@ def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
 
     waited = duration(first.waited or 0)
     seen = [
-        matched_before(waits, first, waits.partial)
-        + f"{name_ranks(ranks_of(calls))} waited {waited}.",
+        matched_before(waits, first) + f"{name_ranks(ranks_of(calls))} waited {waited}.",
         *queued_behind(waits, calls),
     ]
     # A blocking call on a rank that runs belongs to another of its threads.
@@ -74,6 +73,33 @@ def find_slow(waits: Waits, expiry: Expiry) -> Finding | None:
     )
 
 
+def find_late(waits: Waits) -> list[Finding]:
+    """In a run that has ended, the first monitored_barrier that failed at its own deadline."""
+    if not waits.trace.is_idle or waits.trace.mode != "guard":
+        return []
+    failed = (
+        calls
+        for calls in waits.calls.values()
+        if any(call.op == "monitored_barrier" and call.state == "failed" for call in calls)
+        and any(map(waits.is_recent, calls))
+    )
+    if not (calls := next(failed, None)):
+        return []
+    late = max(calls, key=lambda call: call.issued_at or 0)
+    finding = Finding(
+        kind="slow-rank",
+        certainty="proven",
+        headline=f"rank {late.rank} came to {describe(late)} after its timeout had expired "
+        f"({place(late)})",
+        group=late.group,
+        seq=late.seq,
+        culprits=[late.rank],
+        sites=marks(waits, calls),
+        help=_share_the_work(late),
+    )
+    return [finding]
+
+
 def after_earlier(finding: Finding, earlier: Sequence[Expiry]) -> Finding:
     """The finding, with a word on the timeouts that the run had already gone on from."""
     if not earlier:
@@ -98,6 +124,10 @@ def _help(slow: list[RankSnapshot], overdue: Collective) -> str:
             "the wait is for a batch. Look for a slow or stuck sample; DataLoader(timeout=...) "
             "turns a stuck worker into an error."
         )
+    return _share_the_work(overdue)
+
+
+def _share_the_work(overdue: Collective) -> str:
     return (
         "share the work among the ranks, shorten it, or set a timeout above its whole length. "
         f"A barrier only moves the wait. {lessons.on_slow_rank(overdue.op)}"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from math import inf
 
 from ddpkit.diagnosis.queues.pairing import Need, Pairing, position
 from ddpkit.diagnosis.queues.streams import as_devices_run_them
@@ -36,6 +37,27 @@ class Waits(Pairing):
 
     def call_of(self, rank: int) -> Collective:
         return self.awaited[rank][0]
+
+    @property
+    def is_over(self) -> bool:
+        """Every rank has come to the end of its program."""
+        return all(rank.exited for rank in self.ranks)
+
+    def is_recent(self, call: Collective) -> bool:
+        """It was issued since the latest cell began, or the latest cancel."""
+        return (call.issued_at or 0) >= (self.trace.since or 0)
+
+    def first_missed(self, call: Collective, absent: Iterable[int]) -> Collective:
+        """The earliest call of this one's rank and group that one of `absent` has not made."""
+        if call.seq is None:
+            return call
+        made = min((self.ranks[rank].last_seq.get(call.group, 0) for rank in absent), default=inf)
+        missed = (
+            each
+            for each in self.ranks[call.rank].collectives
+            if each.group == call.group and each.seq and each.seq > made
+        )
+        return next(missed, call)
 
     def finished_elsewhere(self, call: Collective) -> bool:
         """Whether a peer's record shows that this call is over, though this rank's does not."""
@@ -105,6 +127,11 @@ class Waits(Pairing):
         ]:
             stuck.difference_update(*freed)
         return stuck
+
+    def can_never_finish(self, call: Collective) -> bool:
+        need, cell = self.need(call), self.ranks[call.rank].cell
+        is_deserted = any(self.is_gone(rank, cell) for rank in need.absent)
+        return call.rank in self.stuck or is_deserted or need.mismatched
 
     def ahead_of(self, ranks: Iterable[int]) -> set[int]:
         """Every rank that these wait for, directly or through others."""

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -91,6 +91,18 @@ class Call:
     @property
     def done(self) -> bool:
         return self.state > STARTED
+
+    @property
+    def record(self) -> Collective:
+        """Its description, with the numbers that it was issued under."""
+        return replace(
+            self.description.record,
+            id=self.id,
+            seq=self.seq or None,
+            turn=self.turn or None,
+            peer=None if self.peer < 0 else self.peer,
+            iteration=self.iteration or None,
+        )
 
     @property
     def channel(self) -> tuple[object, ...]:

@@ -51,7 +51,14 @@ class Guard:
         """Have a collective fail on the members that come to it after its deadline."""
         if call.state == HELD:
             call.launch = lambda _: None
-            self._peers.post(message_about(GAVE_UP, call, call.seq), call.description.group.members)
+            message = message_about(GAVE_UP, call, call.seq)
+            self._peers.post(message, call.description.group.members)
+            self._note_gave_up(message)
+
+    @property
+    def has_timed_out_call(self) -> bool:
+        """Whether some member gave up on a collective that another has yet to make."""
+        return any(tally.gave_up is not None for tally in self._tallies.values())
 
     def thaw(self) -> None:
         self.frozen = False
@@ -59,6 +66,9 @@ class Guard:
 
     def absent(self, call: Call) -> set[int]:
         group = call.description.group
+        if call.description.point_to_point:
+            others = set(group.members) - {group.members[group.index]}
+            return others if call.peer < 0 else {call.peer}
         return set(group.members) - self._tallies.get((group_key(group), call.seq), Tally()).voters
 
     def forget(self) -> None:
@@ -78,7 +88,8 @@ class Guard:
             held[0].description.group
         ):
             call = held.popleft()
-            if (member := self._tallies.pop((vote.group, call.seq)).gave_up) is not None:
+            member = self._tallies.pop((vote.group, call.seq)).gave_up
+            if member is not None and call.error is None:
                 call.launch = partial(_come_too_late, member)
             self._launch(call)
 

@@ -203,9 +203,9 @@ class Agent:
             case m.Ask(ask_id, m.Locate()):
                 frame = self._cell_frame()
                 self._status.tell(m.Answer(ask_id, (frames.stack(frame), probes.peek_path(frame))))
-            case m.Ask(ask_id, m.RaiseTimeout(calls, seconds, early)):
+            case m.Ask(ask_id, m.RaiseTimeout(calls, seconds, deadlocked)):
                 call = calls[self._status.rank]
-                raised = self._launcher.raise_timeout(call, seconds, early)
+                raised = self._launcher.raise_timeout(call, seconds, deadlocked)
                 self._status.tell(m.Answer(ask_id, raised))
             case m.Ask(ask_id, m.Cancel() as cancel):
                 bugs.start_thread(self._status, "cancel", self._answer_cancel, ask_id, cancel)

@@ -93,6 +93,7 @@ class Tap:
         self._attach_path(call, origin)
         self._launcher.submit(call, guarded=True)
         self._launcher.wait(call)
+        self._launcher.forget_timed_out()
 
     def _kernel(self, op: Operator, keyset: Any, *args: Any) -> Any:
         try:

@@ -17,8 +17,9 @@ from ddpkit.rank.calls.origin import acts_for_main
 from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.guard.votes import Guard
 from ddpkit.rank.status import Cancelled, Status
-from ddpkit.rank.tap.handlers import would_catch_timeout
+from ddpkit.rank.tap.handlers import timeout_handler
 from ddpkit.rank.tap.threads import OtherThreads
+from ddpkit.trace.caught import CaughtTimeout, Handler
 from ddpkit.trace.words import name_ranks
 
 _DEFAULT_TIMEOUT = 600.0  # NCCL's. A wait this long is a hang, whatever the program does next.
@@ -64,24 +65,26 @@ class CallLauncher:
             call.blocked_at = call.blocked_at or time.monotonic()
             deadline = timeout is not None and timeout <= NEAR_DEADLINE
             if self._raises_timeouts and (call.description.group.timeout or inf) <= NEAR_DEADLINE:
-                deadline = deadline or would_catch_timeout(sys._getframe())
+                deadline = deadline or _asks_for_timeout(call, timeout_handler(sys._getframe()))
             self._as_waiting(call.id, deadline, self._await, call, timeout)
         if call.error:
             self.failed_wait = (call.error, call.id)
             raise call.error
 
-    def raise_timeout(self, call_id: int, seconds: float, early: bool) -> bool:
-        """End the cell's wait for a held call as gloo would, if the user's code catches that."""
+    def raise_timeout(self, call_id: int, seconds: float, deadlocked: bool) -> bool:
+        """End the cell's wait for a held call as gloo would, if the user's code catches that.
+
+        A `deadlocked` call is a hang whatever catches it, unless it is meant to time out.
+        """
         with self.status.lock:
             self._peers.collect()
             call = self.ledger.unfinished.get(call_id)
             if call is None or call.state != HELD or self.status.awaited != call_id:
                 return False
-            if early and (call.description.group.timeout or inf) >= _DEFAULT_TIMEOUT:
+            handler = timeout_handler(frames.main_frame())
+            if not handler or (deadlocked and not _asks_for_timeout(call, handler)):
                 return False
-            if not would_catch_timeout(frames.main_frame()):
-                return False
-            self._time_out(call, seconds)
+            self._time_out(call, seconds, handler)
             self.status.publish(RUNNING)  # before the world looks again
             return True
 
@@ -106,6 +109,12 @@ class CallLauncher:
             self.ledger.cancel(call)
             self._in_background(_resolve_futures, call)
         return held
+
+    def forget_timed_out(self) -> None:
+        """Let a default group that all ranks make anew after a timeout begin in step."""
+        with self.status.lock:
+            if self.guard.has_timed_out_call:
+                self.cancel_held()
 
     def finish(self, call: Call, error: Exception | None = None) -> None:
         with self.status.lock:
@@ -159,23 +168,32 @@ class CallLauncher:
                     self._in_background(self._watch, call)
                 raise
             if not ready and call.description.record.op == "monitored_barrier":
-                self._time_out(call, timeout or 0)
+                self._time_out(call, timeout or 0, timeout_handler(sys._getframe()))
             elif not ready:  # only this wait is over, and the call may yet finish
                 error = RuntimeError(
                     f"Operation timed out! {call.description.record.op} did not finish in "
                     f"{(timeout or 0) * 1000:.0f} ms"
                 )
                 self.failed_wait = (error, call.id)
+                self._tell_caught(call, timeout_handler(sys._getframe()))
                 raise error
         if not call.done and call.error is None:
             self._watch(call)
 
-    def _time_out(self, call: Call, seconds: float) -> None:
+    def _time_out(self, call: Call, seconds: float, handler: Handler | None) -> None:
         """Fail a call for good. It stays in the queue, as evidence of who was late."""
         call.error = RuntimeError(_as_gloo_times_out(call, self.guard.absent(call), seconds))
         if not call.description.point_to_point:
             self.guard.give_up(call)
+        self._tell_caught(call, handler)
         self.status.changed.notify_all()
+
+    def _tell_caught(self, call: Call, handler: Handler | None) -> None:
+        if handler and call.state == HELD:
+            absent, closes = frozenset(self.guard.absent(call)), call.error is not None
+            self.status.tell(
+                CaughtTimeout(call=call.record, absent=absent, handler=handler, closes_group=closes)
+            )
 
     def _release(self, call: Call) -> None:
         if call.profiled_by not in (None, threading.get_ident()) and not self.guard.frozen:
@@ -257,6 +275,11 @@ class CallLauncher:
     def _notify(self, _: object) -> None:
         with self.status.lock:
             self.status.changed.notify_all()
+
+
+def _asks_for_timeout(call: Call, handler: Handler | None) -> bool:
+    is_shortened = (call.description.group.timeout or inf) < _DEFAULT_TIMEOUT
+    return bool(handler and is_shortened and handler.expects_timeout(call.record))
 
 
 def _as_gloo_times_out(call: Call, absent: set[int], timeout: float) -> str:

@@ -84,6 +84,70 @@ def test_a_handler_that_raises_again_does_not_count(run):
     assert "peer is busy" not in err
 
 
+CAUGHT = """
+    from datetime import timedelta
+    dist.init_process_group("gloo", timeout=timedelta(minutes=5))
+    store = dist.FileStore("store")
+    side, one, soon = dist.new_group(timeout=timedelta(seconds=1)), torch.ones(1), timedelta(0, 0.2)
+    try:
+        {}
+    except {}:
+        store.set("caught", "")
+    {}
+"""
+UNEVEN = "for _ in range(4 - rank): dist.all_reduce(one, group={})"
+REJOIN = "dist.destroy_process_group(); dist.init_process_group('gloo'); dist.all_reduce(one)"
+BARRIER = "dist.barrier()"
+LATE = "rank and store.wait(['caught']); "
+
+
+@pytest.mark.parametrize(
+    ("body", "caught", "then", "kind"),
+    [
+        (UNEVEN.format(None), "Exception", "dist.destroy_process_group()", "missing-collective"),
+        (UNEVEN.format(None), "RuntimeError", "", "missing-collective"),
+        (UNEVEN.format("side"), "Exception", "dist.all_reduce(one)", "wait-cycle"),
+        ("rank or dist.all_reduce(one)", "RuntimeError", "", "missing-collective"),
+        ("rank or dist.all_reduce(one, group=side)", "RuntimeError", BARRIER, "wait-cycle"),
+        ("rank or dist.monitored_barrier(timeout=soon)", "Exception", "", "missing-collective"),
+        ("rank or dist.barrier(async_op=True).wait(soon)", "Exception", "", "missing-collective"),
+        ("rank or dist.all_reduce(one, async_op=True)", "Exception", "", "missing-collective"),
+        ("dist.recv(one, 1 - rank)", "RuntimeError", "", "wait-cycle"),
+        ("dist.all_reduce(one[:rank], group=side)", "RuntimeError", "", "argument-mismatch"),
+        (LATE + "dist.all_reduce(one, group=side)", "Exception", "", "slow-rank"),
+    ],
+)
+def test_a_handler_that_only_logs_a_timeout_clears_nothing(run, body, caught, then, kind):
+    status, findings, warnings, _ = run(CAUGHT.format(body, caught, then))
+    assert (status, findings[:1], warnings) == (1, [kind], [])
+
+
+@pytest.mark.parametrize(
+    ("body", "caught", "then", "warnings"),
+    [
+        ("rank or dist.all_reduce(one, group=side)", "RuntimeError", "dist.all_reduce(one)", 1),
+        ("rank or dist.barrier(side)", "Exception", "dist.barrier()", 1),
+        ("rank or dist.barrier(side, async_op=True).wait(soon)", "Exception", "dist.barrier()", 1),
+        ("rank or dist.all_reduce(one)", "RuntimeError", REJOIN, 1),
+        ("dist.broadcast(one, 7)", "Exception", "dist.all_reduce(one)", 0),
+    ],
+)
+def test_ranks_that_work_together_again_have_recovered(run, body, caught, then, warnings):
+    status, findings, warned, _ = run(CAUGHT.format(body, caught, then))
+    assert (status, findings, len(warned)) == (0, [], warnings)
+
+
+def test_a_cell_or_a_check_that_logs_a_missed_deadline_has_the_finding(spawn):
+    code = """
+        import contextlib, datetime
+        with contextlib.suppress(Exception):
+            rank or dist.monitored_barrier(timeout=datetime.timedelta(seconds=0.2))
+    """
+    (world := spawn(2)).run(code)
+    for report in world.diagnose(), ddpkit.check(code, 2, backend="gloo"):
+        assert [finding.kind for finding in report.findings] == ["missing-collective"]
+
+
 def test_a_world_stops_the_clock_instead(script, launch):
     world = launch(script(PROBE.format(handler="", busy=True, end="")), wait=False)
     world.wait()
