@@ -4,18 +4,19 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from ddpkit.checking import result
+from ddpkit.checking import files, result
 from ddpkit.checking.order import find_risky_order
 from ddpkit.checking.result import CheckResult
 from ddpkit.checking.trials import Planner, Trial
 from ddpkit.control import arguments
 from ddpkit.control.code import Code, as_cell
+from ddpkit.control.run_log import RunLog
 from ddpkit.control.scripts import Path, find_script, script_settings
 from ddpkit.control.settings import Settings
 from ddpkit.control.unattended import Unattended
@@ -25,7 +26,7 @@ from ddpkit.errors import UsageError
 from ddpkit.jupyter import kernel
 from ddpkit.trace import Collective, Trace
 from ddpkit.views.status import stand
-from ddpkit.wire.messages import LineCounts, Run
+from ddpkit.wire.messages import MOST_RANKS, LineCounts, Run
 
 # A run that has begun gets this long even if the budget ends, or a hang could pass for a short one.
 _LEAST_SECONDS = 30.0
@@ -45,6 +46,7 @@ def check(
     cpu_swap: bool = True,
     find_causes: bool = True,
     pass_local_rank: bool = False,
+    in_place: bool = False,
 ) -> CheckResult:
     """Rerun a program on fresh ranks, each in turn slow at every site, then with random delays.
 
@@ -55,6 +57,8 @@ def check(
             `World.run`.
         budget: no run starts after this many seconds.
         seed: picks the random delays.
+        in_place: let the runs change the real files. By default each run has a private copy of
+            them, which is thrown away.
 
     The other arguments are those of `ddpkit.launch`.
     """
@@ -63,8 +67,9 @@ def check(
         raise UsageError(f"seed is a whole number, not {seed!r}.")
     cell = _as_cell(code_or_script, args, module, cpu_swap, pass_local_rank)
     settings = script_settings(nproc, backend, timeout, find_causes=find_causes)
-    settings = replace(settings, join=cell.script is None)
-    outcome = _Check(settings, cell, budget).run(seed)
+    settings = replace(settings, join=cell.script is None, spares_children=False)
+    with closing(files.Input()) as stdin:
+        outcome = _Check(settings, cell, budget, in_place, stdin).run(seed)
     if not outcome and "PYTEST_CURRENT_TEST" in os.environ:
         print(outcome, file=sys.stderr)  # pytest would cut it short in the assertion's message
     return outcome
@@ -91,6 +96,7 @@ class _Outcome:
     trace: Trace
     report: Report
     line_counts: list[LineCounts]
+    log: RunLog
     ended: bool
     seconds: float
 
@@ -100,7 +106,11 @@ class _Outcome:
 
 
 class _Check:
-    def __init__(self, settings: Settings, cell: Run, budget: float) -> None:
+    def __init__(
+        self, settings: Settings, cell: Run, budget: float, in_place: bool, stdin: files.Input
+    ) -> None:
+        self._in_place = in_place
+        self._stdin = stdin
         self._settings = settings
         self._cell = cell
         self._deadline = time.monotonic() + budget
@@ -110,6 +120,9 @@ class _Check:
         with _progress_bar() as progress:
             done = [Trial("undisturbed")]
             first = self._try(done[0], _LEAST_SECONDS)
+            if first.log.has_read_input and self._stdin.take():
+                self._runs = 0
+                first = self._try(done[0], _LEAST_SECONDS)
             if first.failed:
                 return self._failure(done[0], first)
             if not watched_calls(first.trace):
@@ -126,7 +139,7 @@ class _Check:
                     break
                 outcome = self._try(trial, least_seconds)
                 if not outcome.failed:
-                    done.append(trial)
+                    done.append(trial.as_fired(outcome.log.fired))
                 elif not _is_our_doing(trial, outcome.report):
                     return self._failure(*self._narrow(trial, outcome, least_seconds))
 
@@ -134,10 +147,15 @@ class _Check:
         return CheckResult(
             world_size=first.report.world_size,
             warnings=[*first.report.warnings, *find_risky_order(first.trace)],
-            notes=[*first.report.notes, result.tell_wait(longest), result.UNPROVEN],
+            notes=[
+                *first.report.notes,
+                *map(files.tell_refusal, list(first.log.refused)[:1]),
+                result.tell_wait(longest),
+                result.tell_unproven(self._in_place),
+            ],
             sources=first.report.sources,
             passed=True,
-            verdict=result.tell_pass(done, trials[self._runs - 1 :], self._runs - len(done)),
+            verdict=result.tell_pass(done, trials, self._runs),
             runs=self._runs,
             longest_wait=longest,
         )
@@ -146,18 +164,28 @@ class _Check:
         self._runs += 1
         fresh = trial.kind == "fresh"
         settings = replace(
-            self._settings, fast_forward=trial.fast_forward, fresh_interpreters=fresh
+            self._settings,
+            fast_forward=trial.fast_forward,
+            hash_seeds=MOST_RANKS if fresh else 1,
+            stdin=self._stdin.rewound(),
         )
         cell = replace(self._cell, count_lines=trial.kind == "undisturbed")
         asked = time.monotonic()
-        with Unattended(settings, cell, trial.delays, kernel.plain_cells) as run:
+        with (
+            files.files_for(cell.script, self._in_place) as private,
+            Unattended(
+                replace(settings, files=private), cell, trial.delays, kernel.plain_cells
+            ) as run,
+        ):
             start = time.monotonic()
             self._deadline += (start - asked) * fresh  # importing torch would use up a small budget
             ended = run.finish(max(self._deadline, start + least_seconds + trial.most_seconds))
-            trace = run.state.trace()
-            line_counts = run.state.line_counts()
-            report = run.report(trace)
-        return _Outcome(trace, report, line_counts, ended, time.monotonic() - start)
+            trace, state = run.state.trace(), run.state
+            report, seconds = run.report(trace), time.monotonic() - start
+            outcome = _Outcome(trace, report, state.line_counts(), state.log(), ended, seconds)
+        if outcome.failed:
+            files.raise_if_refused(private, outcome.log.refused, trace, self._runs == 1)
+        return outcome
 
     def _narrow(self, trial: Trial, outcome: _Outcome, least: float) -> tuple[Trial, _Outcome]:
         """Halve a failing trial's delays while it still fails, to name those that matter."""
@@ -185,7 +213,7 @@ class _Check:
             verdict=result.tell_failure(trial, self._runs, stopped_after),
             runs=self._runs,
             schedule=None if trial.kind == "fresh" else trial.schedule(),
-            replay=result.tell_replay(trial, self._settings, self._cell.script),
+            replay=result.tell_replay(trial, self._settings, self._cell.script, self._in_place),
         )
 
 

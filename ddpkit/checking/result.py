@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from html import escape
 from textwrap import fill
@@ -14,6 +14,7 @@ from ddpkit.control.settings import Settings
 from ddpkit.diagnosis import Report
 from ddpkit.diagnosis.queues.sides import describe, place
 from ddpkit.trace import Collective
+from ddpkit.trace.faults import Fault, Place
 from ddpkit.trace.words import count, duration, name_ranks
 from ddpkit.wire.messages import Script
 
@@ -23,13 +24,9 @@ _KINDS = {
     "site": "with one rank slow around its collectives",
     "clock": "with one rank slow where it reads a clock",
     "random": "with random delays",
+    "missed": "in which no delay fired",
 }
-
-UNPROVEN = (
-    "A pass does not prove the program free of hangs. It says nothing of other data, other world "
-    "sizes, branches that these runs did not take, longer delays, or a race on a file that an "
-    "earlier run left in place."
-)
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -65,21 +62,43 @@ class CheckResult(Report):
         return super().to_dict() | {"check": summary}
 
 
-def tell_pass(done: Sequence[Trial], left: Sequence[Trial], cut_short: int) -> str:
+def tell_pass(done: Sequence[Trial], planned: Sequence[Trial], runs: int) -> str:
+    """`done` are the runs that passed, as they went. The first of them was not planned."""
     kinds = Counter(trial.kind for trial in done)
     tried = ", ".join(f"{number} {_KINDS[kind]}" for kind, number in kinds.items())
     notes = [f"Passed {count(len(done), 'run')}: {tried}."]
-    if left:
+    if left := planned[runs - 1 :]:
         notes.append(f"The budget ran out with {count(len(left), 'run')} still to try.")
-    slow = {trial.delays[0].rank for trial in done if trial.kind == "site"}
-    if never := {trial.delays[0].rank for trial in left if trial.kind == "site"} - slow:
-        notes.append(f"{name_ranks(never, 'was', 'were').capitalize()} never made slow.")
-    elif slow and not cut_short:
-        notes.append("Each rank was slow at every site.")
-    if cut_short:
-        runs = count(cut_short, "more run")
-        notes.append(f"In {runs}, a delay of the check's own ran a timeout out.")
+    notes += _tell_sites(_site_delays(planned), _site_delays(done))
+    if cut_short := runs - len(done):
+        notes.append(f"In {count(cut_short, 'more run')}, an injected delay caused a timeout.")
     return " ".join(notes)
+
+
+def _site_delays(trials: Sequence[Trial]) -> dict[Fault, None]:
+    return {delay: None for trial in trials if trial.kind == "site" for delay in trial.delays}
+
+
+def _tell_sites(planned: Collection[Fault], fired: Collection[Fault]) -> Iterator[str]:
+    if never := {delay.rank for delay in planned} - {delay.rank for delay in fired}:
+        yield f"{name_ranks(never, 'was', 'were').capitalize()} never made slow."
+    missed: dict[Place, list[int]] = {}
+    for delay in planned:
+        if delay not in fired and delay.rank not in never:
+            missed.setdefault(delay.place, []).append(delay.rank)
+    for where, ranks in list(missed.items())[:_MOST_NAMED]:
+        yield f"{name_ranks(ranks, 'was', 'were').capitalize()} never slow before {where}."
+    if (more := len(missed) - _MOST_NAMED) > 0:
+        yield f"The delays at {count(more, 'more line')} did not fire either."
+    if planned and not never and not missed:
+        yield "Each rank was slow at every site."
+
+
+def tell_unproven(in_place: bool) -> str:
+    return (
+        "A pass does not prove the program free of hangs. It says nothing of other data, other "
+        "world sizes, branches that these runs did not take, or longer delays."
+    ) + " A file that one run left in place may have hidden a race in the next." * in_place
 
 
 def tell_wait(call: Collective) -> str:
@@ -103,11 +122,12 @@ def tell_failure(trial: Trial, run: int, stopped_after: float | None) -> str:
     )
 
 
-def tell_replay(trial: Trial, settings: Settings, script: Script | None) -> str:
+def tell_replay(trial: Trial, settings: Settings, script: Script | None, in_place: bool) -> str:
     nproc = settings.world_size
+    how = "To replay it:" if in_place else "To replay it, on your real files this time:"
     if script is None:
         world = f"ddpkit.spawn({nproc}{', fast_forward=True' * trial.fast_forward})"
-        return f"To replay it:\n  {world}.replay(result.schedule, code)" if trial.delays else ""
+        return f"{how}\n  {world}.replay(result.schedule, code)" if trial.delays else ""
     command = ["ddpkit", "run", "--nproc-per-node", str(nproc)]
     for delay in trial.delays:
         where = f"{delay.place.file}:{delay.place.line}"
@@ -117,4 +137,4 @@ def tell_replay(trial: Trial, settings: Settings, script: Script | None) -> str:
     command += ["--pass-local-rank"] * script.pass_local_rank
     command += ["--fresh-interpreters"] * (trial.kind == "fresh")
     command += ["-m", script.module, *script.argv[1:]] if script.module else script.argv
-    return f"To replay it:\n  {shlex.join(command)}"
+    return f"{how}\n  {shlex.join(command)}"

@@ -4,8 +4,8 @@ import os
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ddpkit.control.schedule import Move, Schedule
@@ -24,7 +24,7 @@ _READS_CLOCK = re.compile(r"\b(time|monotonic|perf_counter|now|utcnow)(_ns)?\(\)
 class Trial:
     """A run in which some ranks are slow on every pass of some lines."""
 
-    kind: Literal["undisturbed", "fresh", "site", "clock", "random"]
+    kind: Literal["undisturbed", "fresh", "site", "clock", "random", "missed"]
     delays: tuple[Fault, ...] = ()
     fast_forward: bool = True
 
@@ -32,6 +32,11 @@ class Trial:
     def most_seconds(self) -> float:
         """What it adds to a run if none of its delays can be skipped."""
         return _TOTAL_DELAY * len(self.delays)
+
+    def as_fired(self, fired: Collection[Fault]) -> "Trial":
+        """The run as it went: a rank does not come to every line on every run."""
+        delays = tuple(delay for delay in self.delays if delay in fired)
+        return replace(self, delays=delays) if delays or not self.delays else Trial("missed")
 
     def schedule(self) -> Schedule:
         plant = (

@@ -27,6 +27,11 @@ def add_parser(
         help="start no run after this long (default: %(default)s)",
     )
     parser.add_argument("--seed", type=int, default=0, help="picks the random delays")
+    parser.add_argument(
+        "--in-place",
+        action="store_true",
+        help="let the runs change your real files; by default each run has a private copy",
+    )
     return parser
 
 
@@ -46,6 +51,7 @@ def run(options: argparse.Namespace) -> int:
         cpu_swap=options.cpu_swap,
         find_causes=options.find_causes,
         pass_local_rank=options.pass_local_rank,
+        in_place=options.in_place,
     )
     deliver(result, options.json)
     return 0 if result else 1

@@ -38,15 +38,17 @@ def add_parser(
     parser.add_argument(
         "--fresh-interpreters",
         action="store_true",
-        help="start each rank as a new Python, with a hash seed of its own; this is slower",
+        help="give every rank a hash seed of its own, where by default they have four between them",
     )
     return parser
 
 
 def run(options: argparse.Namespace) -> int:
     from ddpkit.control.code import as_cell
+    from ddpkit.control.console import Console
     from ddpkit.control.scripts import find_script, left_to_itself, parse_delay, script_settings
     from ddpkit.control.unattended import Unattended
+    from ddpkit.wire.messages import MOST_RANKS
 
     script = find_script(
         options.script, options.args, options.module, options.cpu_swap, options.pass_local_rank
@@ -62,7 +64,10 @@ def run(options: argparse.Namespace) -> int:
     settings = script_settings(
         nproc, options.backend, options.timeout, options.fast_forward, options.find_causes
     )
-    settings = replace(settings, grace=_GRACE, fresh_interpreters=options.fresh_interpreters)
+    stdin = sys.__stdin__.fileno() if sys.__stdin__ else None
+    settings = replace(settings, grace=_GRACE, stdin=stdin, keeps_all_output=True)
+    if options.fresh_interpreters:
+        settings = replace(settings, hash_seeds=MOST_RANKS)
     cell = as_cell(script, paused=False, taken=())
     with (
         contextlib.redirect_stdout(sys.stderr if options.json == "-" else sys.stdout),
@@ -74,6 +79,8 @@ def run(options: argparse.Namespace) -> int:
             report, interrupted = job.interrupt(), True
         else:
             report, interrupted = job.conclude(), False
+        job.state.end_ranks()
+        Console(job.state).show(final=True)  # what their exit handlers printed
     if not interrupted:
         return deliver(report, options.json)
     if report.findings or options.json:

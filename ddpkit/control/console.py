@@ -19,6 +19,7 @@ class Console:
 
     def __init__(self, state: WorldState) -> None:
         self._state = state
+        self._shows_all = state.settings.keeps_all_output
         self._lines = 0
         self._characters = 0
         self._dropped = 0
@@ -29,7 +30,9 @@ class Console:
         self._dropped += dropped
         shown = []
         for line in lines:
-            if self._lines < _MOST_LINES and self._characters < _MOST_CHARACTERS:
+            if self._shows_all or (
+                self._lines < _MOST_LINES and self._characters < _MOST_CHARACTERS
+            ):
                 self._lines += 1
                 self._characters += len(line.text)
                 shown.append(line)

@@ -126,7 +126,10 @@ class Family:
         assert self.latest_run is not None
         self._spawns += 1
         cell = replace(self.latest_run[1], script=request.script).for_spawn(self._spawns)
-        children = self._start(self.parent.settings.resized(request.count))
+        settings = self.parent.settings.resized(request.count)
+        if request.script.spawned and request.script.spawned.are_forks:
+            settings = replace(settings, hash_seeds=1)
+        children = self._start(settings)
         self._children = children
         self._changes.wait_for(lambda: not children.busy, _START_TIMEOUT)
         for fault in self.shown.ranks.faults:

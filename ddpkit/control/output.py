@@ -1,13 +1,14 @@
 """What the ranks print and display, in each rank's order, with equal lines folded into one."""
 
 import math
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Collection
 from itertools import islice
 from typing import NamedTuple
 
-from ddpkit.control.screen import LONGEST_LINE, Screen
+from ddpkit.control.screen import Screen
 from ddpkit.trace import Failure
 from ddpkit.trace.words import count, ranges
 from ddpkit.wire.displays import Display
@@ -17,6 +18,8 @@ from ddpkit.wire.messages import Ended
 _HOLD, _HOLD_DISPLAY = 0.3, 5.0
 _TIE = 0.05  # lines this close together have no order worth showing
 _MOST_PENDING = 24_000  # lines, shared out among the ranks; older ones are dropped
+_MOST_UNSHOWN_BYTES = 8_000_000  # before the ranks have to wait, where nothing is dropped
+_LONGEST_LINE = 10_000
 _MOST_DISPLAY_BYTES = 50_000_000  # that no one has taken; later ones are dropped
 _LOOKAHEAD = 20
 _RECENT = 1000
@@ -36,16 +39,24 @@ _Queue = deque[tuple[float, _Said]]  # each with the time until which it waits
 
 
 class Output:
-    """The lines, values and errors that no one has been shown yet, in bounded memory."""
+    """The lines, values and errors that no one has been shown yet, in bounded memory.
 
-    def __init__(self, world_size: int) -> None:
+    It drops old lines and cuts long ones, unless it `keeps_all`. Then it is for the caller to feed
+    it only while it `has_room`.
+    """
+
+    def __init__(self, world_size: int, keeps_all: bool = False) -> None:
+        self._most_lines = sys.maxsize if keeps_all else _MOST_PENDING
+        self._longest_line = sys.maxsize if keeps_all else _LONGEST_LINE
+        self._keeps_all = keeps_all
+        self._bytes_since_take = 0
         self.recent: deque[str] = deque(maxlen=_RECENT)
         self._pending: list[_Queue] = []
         self._screens: list[dict[str, Screen]] = []
         self._partial_displays: list[bytearray] = []
         self.make_room(world_size)
         self._display_bytes = 0
-        self._unshown: deque[Line] = deque(maxlen=_MOST_PENDING)
+        self._unshown: deque[Line] = deque(maxlen=self._most_lines)
         self._dropped = 0
         self._values: dict[int, str] = {}
         self._failures: dict[int, Failure] = {}
@@ -54,13 +65,22 @@ class Output:
     def has_unshown(self) -> bool:
         return bool(self._unshown or self._failures)
 
+    @property
+    def has_room(self) -> bool:
+        if not self._keeps_all:
+            return True
+        lines = len(self._unshown) + sum(map(len, self._pending))
+        return lines < _MOST_PENDING and self._bytes_since_take < _MOST_UNSHOWN_BYTES
+
     def make_room(self, world_size: int) -> None:
         """For ranks that a script starts. Rank 0 shares its label with that script."""
         for _ in range(len(self._pending), world_size):
             self._pending.append(deque())
-            self._screens.append({"stdout": Screen(), "stderr": Screen()})
+            self._screens.append(
+                {name: Screen(self._longest_line) for name in ("stdout", "stderr")}
+            )
             self._partial_displays.append(bytearray())
-        self._share = _MOST_PENDING // len(self._pending)
+        self._share = self._most_lines // len(self._pending)
         self._pending = [deque(queue, maxlen=self._share) for queue in self._pending]
 
     def bars(self) -> list[str]:
@@ -69,10 +89,11 @@ class Output:
         for rank, screens in enumerate(self._screens):
             for bar in dict.fromkeys(bar for screen in screens.values() for bar in screen.bars):
                 drawn.setdefault(bar, []).append(rank)
-        return [f"[{ranges(ranks)}] {_decode(bar).rstrip()}" for bar, ranks in drawn.items()]
+        return [f"[{ranges(ranks)}] {self._decode(bar).rstrip()}" for bar, ranks in drawn.items()]
 
     def feed(self, rank: int, stream: str, data: bytes) -> None:
         now = time.monotonic()
+        self._bytes_since_take += len(data)
         for other, screen in self._screens[rank].items():
             if other != stream:
                 self._queue(rank, other, screen.take_left(math.inf), now + _HOLD)
@@ -80,6 +101,11 @@ class Output:
             self._feed_displays(rank, data, now)
         else:
             self._queue(rank, stream, self._screens[rank][stream].write(data, now), now + _HOLD)
+
+    def take_prompt(self, rank: int) -> None:
+        """Let go of the line that a rank has begun, since it now waits for the answer."""
+        for stream, screen in self._screens[rank].items():
+            self._queue(rank, stream, screen.take_unfinished(bars=False), time.monotonic() + _HOLD)
 
     def add_ending(self, rank: int, ended: Ended) -> None:
         """Keep the value or the error that a rank's cell ended with."""
@@ -112,7 +138,7 @@ class Output:
         """The lines that no caller has shown yet, and how many were dropped before them."""
         lines, dropped = list(self._unshown), self._dropped
         self._unshown.clear()
-        self._dropped = self._display_bytes = 0
+        self._dropped = self._display_bytes = self._bytes_since_take = 0
         return lines, dropped
 
     def clear(self) -> None:
@@ -154,7 +180,7 @@ class Output:
             if stream == "display":
                 self._emit_display(heads[said], Display.decode(line))
             else:
-                self._emit_text(stream, heads[said], [_decode(line)])
+                self._emit_text(stream, heads[said], [self._decode(line)])
 
     def _emit_values(self) -> None:
         values, self._values = self._values, {}
@@ -163,7 +189,7 @@ class Output:
             self._emit_text("stdout", ranks, text.splitlines())
 
     def _emit_display(self, ranks: list[int], display: Display) -> None:
-        lines = [_decode(line.encode(errors="replace")) for line in display.text.splitlines()]
+        lines = list(map(self._decode, display.text.encode(errors="replace").splitlines()))
         if display.is_plain:
             self._emit_text("stdout", ranks, lines)
             return
@@ -179,6 +205,11 @@ class Output:
         self._dropped += len(self._unshown) == self._unshown.maxlen
         self._unshown.append(line)
         self.recent.extend(line.text.split("\n") if line.text else ())
+
+    def _decode(self, line: bytes) -> str:
+        longest = self._longest_line
+        cut = f" … (cut at {count(longest, 'byte')})" if len(line) > longest else ""
+        return line[:longest].decode(errors="replace") + cut
 
 
 def _first(heads: dict[_Said, list[int]], queues: dict[int, _Queue], turns: Counter[int]) -> _Said:
@@ -199,8 +230,3 @@ def _first(heads: dict[_Said, list[int]], queues: dict[int, _Queue], turns: Coun
         if queues[rank][0][0] < oldest + (_HOLD_DISPLAY / 2 if said[0] == "display" else _TIE)
     ]
     return min(tied, key=lambda said: (turns[ready[said]], ready[said]))
-
-
-def _decode(line: bytes) -> str:
-    cut = f" … (cut at {count(LONGEST_LINE, 'byte')})" if len(line) > LONGEST_LINE else ""
-    return line[:LONGEST_LINE].decode(errors="replace") + cut

@@ -8,9 +8,9 @@ from ddpkit.control.changes import Changes
 from ddpkit.control.monitor import Monitor
 from ddpkit.control.output import Output
 from ddpkit.control.rank_set import RankSet
+from ddpkit.control.run_log import RunLog
 from ddpkit.control.settings import Settings
 from ddpkit.control.sources import Sources
-from ddpkit.control.transport import fork_server
 from ddpkit.journal.clock import Clock
 from ddpkit.wire.messages import Bug
 
@@ -25,13 +25,14 @@ class Processes:
         changes: Changes,
         output: Output,
         sources: Sources,
+        log: RunLog,
         on_bug: Callable[[Bug], None],
     ) -> None:
         self.settings = settings
         self._lock = lock
         self._on_bug = on_bug
         clocks = Clock(), Clock()
-        self.ranks = RankSet(settings, changes, output, sources, *clocks, on_bug)
+        self.ranks = RankSet(settings, changes, output, sources, log, *clocks, on_bug)
         self.monitor = Monitor(settings, self.ranks, changes, *clocks)
         self._threads = [
             threading.Thread(target=self._carry_messages, name="ddpkit-hub", daemon=True),
@@ -50,9 +51,10 @@ class Processes:
         return exited and self.monitor.settled and not self.monitor.has_new_findings
 
     def end(self) -> None:
-        """Have the ranks killed, and wait for that. The caller does not hold the lock."""
+        """Have the ranks ended, and wait for that. The caller does not hold the lock."""
         self.ranks.hub.hang_up()
-        fork_server.resume()
+        for server in self.ranks.hub.servers:
+            server.resume()
         for thread in self._threads:
             thread.join()
 

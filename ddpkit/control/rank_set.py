@@ -10,6 +10,7 @@ from ddpkit.control.audit import Audit
 from ddpkit.control.changes import Changes
 from ddpkit.control.output import Output
 from ddpkit.control.rank_handle import SILENCE, RankHandle
+from ddpkit.control.run_log import RunLog
 from ddpkit.control.settings import Settings
 from ddpkit.control.sources import Sources
 from ddpkit.control.steps import StepWatcher
@@ -35,6 +36,7 @@ class RankSet:
         changes: Changes,
         output: Output,
         sources: Sources,
+        log: RunLog,
         delay_clock: Clock,
         timeout_clock: Clock,
         on_bug: Callable[[m.Bug], None],
@@ -43,6 +45,7 @@ class RankSet:
         self._changes = changes
         self._output = output
         self._sources = sources
+        self._log = log
         self._delay_clock = delay_clock
         self.on_bug = on_bug
         self.request: m.StartRanks | None = None  # from a script, until it is met
@@ -62,14 +65,14 @@ class RankSet:
             mode=settings.mode,
             find_causes=settings.find_causes,
             raises_timeouts=settings.raises_timeouts,
-            fresh_interpreters=settings.fresh_interpreters,
             join=settings.join,
-            port=0,
+            spares_children=settings.spares_children,
+            files=settings.files,
             environ=fork_server.rank_environ(),
             cwd=os.getcwd(),
             sys_path=list(sys.path),
         )
-        self.hub = Hub(world, self)
+        self.hub = Hub(world, settings.hash_seeds, settings.stdin, self)
         listeners = self._steps.add, self._audit.add if settings.mode == "observe" else None
         histories = (
             History(reader, delay_clock, timeout_clock, settings.timeout_of, *listeners)
@@ -184,19 +187,21 @@ class RankSet:
                 self.remarks.setdefault(message, []).append(rank)
             case CaughtTimeout():
                 self.caught_timeouts[rank, message.call.id] = message
+            case m.ReadsInput():
+                self._log.has_read_input = True
+                self._output.take_prompt(rank)
+            case m.WriteRefused():
+                self._log.refused[message] = None
             case m.Bug():
                 self.on_bug(message)
-            case m.FaultFired(fault) if not fault.every:
-                if fault.kind == "hang":
-                    self._hangs.add(fault)
-                elif fault in self._faults:
-                    self._faults.remove(fault)
+            case m.FaultFired(fault):
+                self._note_fired(fault)
             case m.Ended():
                 self._output.add_ending(rank, message)
             case m.ProcessEvent(_, "ended", 0) if handle.cell and not self._settings.join:
                 handle.on_message(m.Ended(cell=handle.cell, exited=True))  # a script's os._exit(0)
         handle.on_message(message)
-        if isinstance(message, m.Answer | m.SpanEnded | m.Loaded):
+        if isinstance(message, m.Answer | m.SpanEnded | m.Loaded | m.ReadsInput):
             self._changes.wake_waiters()
         else:
             self._changes.announce()
@@ -204,12 +209,24 @@ class RankSet:
     def on_output(self, rank: int, stream: str, data: bytes) -> None:
         self._output.feed(rank, stream, data)
 
+    def has_room_for_output(self) -> bool:
+        return self._output.has_room
+
     def shut_down(self) -> None:
         """Let go of the ranks, which the fork server has ended or which end by themselves."""
         self.hub.close()
         for handle in self:
             handle.on_server_gone()
         self._changes.announce()
+
+    def _note_fired(self, fault: Fault) -> None:
+        self._log.fired.add(fault)
+        if fault.every:
+            return
+        if fault.kind == "hang":
+            self._hangs.add(fault)
+        elif fault in self._faults:
+            self._faults.remove(fault)
 
     def _catch_up(self) -> None:
         for handle in self:

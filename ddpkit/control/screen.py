@@ -7,7 +7,6 @@ and comes back up, so a line that the cursor has left is not yet sure to be fini
 import re
 from dataclasses import dataclass
 
-LONGEST_LINE = 10_000
 _UP = b"\x1b[A"
 _MOVES = re.compile(rb"(\r|\x1b\[A)")
 _MOST_ROWS = 72  # each of 64 ranks may put its bar at the position of its rank
@@ -21,7 +20,8 @@ class _Row:
 
 
 class Screen:
-    def __init__(self) -> None:
+    def __init__(self, longest_line: int) -> None:
+        self._kept = longest_line + 1  # bytes, so that a line which was cut can be told
         self._rows = [_Row()]  # those that may still change
         self._cursor = 0
         self._at_start = False  # the next text replaces the row's
@@ -60,14 +60,14 @@ class Screen:
     def _put(self, text: bytes) -> None:
         if text:
             row = self._rows[self._cursor]
-            row.text = (text if self._at_start else row.text + text)[: LONGEST_LINE + 1]
+            row.text = (text if self._at_start else row.text + text)[: self._kept]
             row.redrawn |= self._at_start
             self._at_start = False
 
     def _end_line(self, text: bytes, now: float) -> list[bytes]:
         row = self._rows[self._cursor]
         if text and len(self._rows) == 1 and not (row.text or self._at_start):
-            return [text[: LONGEST_LINE + 1]]  # as nearly every line is
+            return [text[: self._kept]]  # as nearly every line is
         self._put(text)
         row.left_at, self._at_start = now, False
         self._cursor += 1

@@ -12,6 +12,7 @@ from types import CodeType
 from ddpkit.control import arguments
 from ddpkit.control.code import check_syntax
 from ddpkit.control.settings import Settings, choose
+from ddpkit.control.transport import fork_server
 from ddpkit.errors import UsageError
 from ddpkit.trace.faults import Fault
 from ddpkit.wire.messages import Script
@@ -99,11 +100,13 @@ def script_settings(
     timeout: float | None = None,
     fast_forward: bool = False,
     find_causes: bool = True,
+    hash_seeds: int = fork_server.KEPT_SERVERS,
 ) -> Settings:
     """The settings of a world that runs a script. Without a `timeout`, the script's own apply."""
     seconds = _FALLBACK_TIMEOUT if timeout is None else timeout
-    settings = choose(nproc, backend, "auto", seconds, fast_forward, find_causes)
-    return replace(settings, join=False, overrides_timeouts=timeout is not None)
+    settings = choose(nproc, backend, "auto", seconds, fast_forward, find_causes, hash_seeds)
+    overrides = timeout is not None
+    return replace(settings, join=False, overrides_timeouts=overrides, spares_children=True)
 
 
 def _find_module(name: str) -> tuple[str, str, str | None]:

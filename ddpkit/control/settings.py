@@ -7,6 +7,7 @@ from typing import Literal
 from ddpkit.control.arguments import is_integer, is_number
 from ddpkit.control.transport import fork_server
 from ddpkit.errors import UsageError
+from ddpkit.isolation import PrivateFiles
 from ddpkit.trace.words import count
 from ddpkit.wire.messages import MOST_RANKS
 
@@ -25,7 +26,11 @@ class Settings:
     find_causes: bool = True
     overrides_timeouts: bool = False  # those that the program gives its groups
     raises_timeouts: bool = False  # in a program that catches them; a world stops the clock
-    fresh_interpreters: bool = False  # in place of forks, which share a hash seed
+    hash_seeds: int = 1  # how many the ranks have between them; each takes a fork server
+    stdin: int | None = None  # the descriptor that the ranks read
+    files: PrivateFiles | None = None  # in place of the user's own
+    keeps_all_output: bool = False  # a notebook could not show it all
+    spares_children: bool = False  # of a script that ends well
     join: bool = True  # a script initialises the default group itself
     grace: float = 0.5  # how long a finding waits for the ranks that have yet to take a side
 
@@ -46,6 +51,7 @@ def choose(
     timeout: float,
     fast_forward: bool,
     find_causes: bool = True,
+    hash_seeds: int = 1,
 ) -> Settings:
     if not is_integer(world_size) or not 1 <= world_size <= MOST_RANKS:
         raise UsageError(
@@ -60,6 +66,7 @@ def choose(
     if backend == "nccl" and mode == "guard":
         raise UsageError('Guard mode works on gloo only. Use mode="observe" or backend="gloo".')
 
+    fork_server.prepare(min(hash_seeds, world_size, fork_server.KEPT_SERVERS))
     use_nccl, why, gpus = False, "", 0
     if backend != "gloo" and mode != "guard":
         gpus = fork_server.count_gpus()
@@ -84,4 +91,5 @@ def choose(
         timeout=float(timeout),
         fast_forward=bool(fast_forward),
         find_causes=bool(find_causes),
+        hash_seeds=hash_seeds,
     )

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 
 from ddpkit.control import cancel
@@ -13,9 +14,9 @@ from ddpkit.control.monitor import Monitor
 from ddpkit.control.output import Line, Output
 from ddpkit.control.processes import Processes
 from ddpkit.control.rank_set import RankSet
+from ddpkit.control.run_log import RunLog
 from ddpkit.control.settings import Settings
 from ddpkit.control.sources import PlainCells, Sources
-from ddpkit.control.transport import fork_server
 from ddpkit.diagnosis.queues import diagnose_queues
 from ddpkit.diagnosis.queues.recovery import with_caught_timeouts
 from ddpkit.diagnosis.queues.rules import find
@@ -45,8 +46,9 @@ class WorldState:
     def __init__(self, settings: Settings, plain_cells: PlainCells | None = None) -> None:
         self._lock = threading.Condition()
         self._changes = Changes(self._lock)
-        self._output = Output(settings.world_size)
+        self._output = Output(settings.world_size, settings.keeps_all_output)
         self._sources = Sources(plain_cells)
+        self._log = RunLog()
         self._cells = itertools.count(1)
         self._announced: set[str] = set()  # the headlines that the user has been shown
         self._will_pause: frozenset[int] = frozenset()
@@ -286,6 +288,10 @@ class WorldState:
             self._announced.update(finding.headline for finding in new)
             return new
 
+    def log(self) -> RunLog:
+        with self._locked():
+            return deepcopy(self._log)
+
     def line_counts(self) -> list[m.LineCounts]:
         with self._locked():
             return [handle.line_counts for handle in self._ranks]
@@ -315,8 +321,12 @@ class WorldState:
             return self._output.bars()
 
     def hang_up(self) -> None:
-        """Have the ranks killed, without waiting. It takes no lock, so a finalizer may call it."""
+        """Have the ranks ended, without waiting. It takes no lock, so a finalizer may call it."""
         self._family.hang_up()
+
+    def end_ranks(self) -> None:
+        """End the ranks, and wait for that. What they print on the way can still be taken."""
+        self._family.end()
 
     def close(self) -> None:
         self._family.end()
@@ -353,7 +363,7 @@ class WorldState:
 
     def _start(self, settings: Settings) -> Processes:
         self._output.make_room(settings.world_size)
-        parts = (self._lock, self._changes, self._output, self._sources)
+        parts = (self._lock, self._changes, self._output, self._sources, self._log)
         return Processes(settings, *parts, self._note_bug)
 
     @property
@@ -396,7 +406,7 @@ class WorldState:
             dead = next((handle for handle in ranks if handle.dead), None)
             why = f"rank {dead.rank} {dead.unreachable}" if dead else "timed out"
             said = "\n".join(self._output.recent)
-        said = said or fork_server.final_output()
+        said = said or "\n".join(server.final_output() for server in ranks.hub.servers)
         raise RankError(f"The ranks did not start ({why}).\n{said}".strip())
 
     def _refuse_unless_idle(self, ranks: list[int]) -> None:

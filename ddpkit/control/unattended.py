@@ -69,7 +69,7 @@ class Unattended:
                 return True
             self._keep_going()
             if echo:
-                Console(self.state).show()  # a new one each time, as one would cap the output
+                Console(self.state).show()
                 long_waits.tell()
         return False
 

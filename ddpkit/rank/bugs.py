@@ -15,9 +15,8 @@ _RAISE = dis.opmap["RAISE_VARARGS"]
 
 def report(status: Status, error: BaseException) -> None:
     where = f"on rank {status.rank}, in the thread {threading.current_thread().name}"
-    if status.in_rank_process:
-        with suppress(OSError):  # the world is gone, and that may be all that went wrong
-            status.tell(Bug(where, "".join(traceback.format_exception(error))))
+    with suppress(OSError):  # the world is gone, and that may be all that went wrong
+        status.tell(Bug(where, "".join(traceback.format_exception(error))))
 
 
 @contextmanager

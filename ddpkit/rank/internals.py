@@ -4,6 +4,7 @@ tests/integration/test_internals.py checks each one, and that no other module of
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -266,6 +267,17 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, wrapped)
+
+
+def before_native_save(notify: Callable[[Any], None]) -> None:
+    """Tell of each path that `torch.save` is about to open from C++, where Python cannot see it."""
+
+    def open_writer(original: Callable[..., Any], name: Any) -> Any:
+        if isinstance(name, str | os.PathLike):
+            notify(name)
+        return original(name)
+
+    wrap(torch.serialization, "_open_zipfile_writer", open_writer)
 
 
 def wrap_everywhere(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:

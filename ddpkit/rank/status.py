@@ -67,8 +67,10 @@ class Status:
             self.journal.write_status(self._commands, self.activity, *self._detail)
 
     def tell(self, message: object) -> None:
-        with self._sending:
-            framing.send(self._channel, message)
+        """Send a message to the world. A process that the rank has forked does not speak for it."""
+        if self.in_rank_process:
+            with self._sending:
+                framing.send(self._channel, message)
 
     def block(self, until: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait, with the lock held, until something is true or the cell is cancelled."""

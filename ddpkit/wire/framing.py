@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _LENGTH = struct.Struct("!Q")
-_MOST_DESCRIPTORS = 8
+_MOST_DESCRIPTORS = 128
 
 
 def encode(message: object) -> bytes:

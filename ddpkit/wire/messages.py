@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from ddpkit.isolation import PrivateFiles
 from ddpkit.trace import Collective, Failure, Site, Span
 from ddpkit.trace.faults import Fault, Place
 from ddpkit.trace.paths import Breakpoint
@@ -21,7 +22,7 @@ class CountGpus:
 
 @dataclass(frozen=True, kw_only=True)
 class Fork:
-    """Start a world. Its descriptors come with it, and each rank's in a message after it."""
+    """Start ranks of a world. Its descriptors come with it, and each rank's in a later message."""
 
     world_size: int
     backend: str
@@ -29,9 +30,11 @@ class Fork:
     mode: Literal["guard", "observe"]
     find_causes: bool
     raises_timeouts: bool  # in a program that catches them
-    fresh_interpreters: bool
     join: bool  # initialise the default group; a script does that itself
-    port: int
+    spares_children: bool  # a script that ends well may leave work to them, such as an upload
+    files: PrivateFiles | None  # in place of the user's own
+    ranks: range = range(0)  # those that this server forks
+    port: int = 0
     environ: dict[str, str]
     cwd: str
     sys_path: list[str]
@@ -63,7 +66,8 @@ class Spawned:
     """What a script's `start_processes` hands to its children, as multiprocessing would."""
 
     calls: tuple[bytes, ...]  # for each child, a pickle of the function and its arguments
-    inherited: dict[str, bytes]  # the script's variables, if the children were to be forks
+    are_forks: bool  # or were to be, so they share a hash seed
+    inherited: dict[str, bytes]  # the script's variables, for forks
     environ: dict[str, str | None]  # what the script has set, or removed
     cwd: str
     sys_path: list[str]
@@ -267,6 +271,19 @@ class Remark:
     text: str
     site: Site | None = None
     changes_path: bool = False  # the CPU swap made the program take another path
+
+
+@dataclass(frozen=True)
+class ReadsInput:
+    """The rank is about to read its standard input."""
+
+
+@dataclass(frozen=True)
+class WriteRefused:
+    """The rank was kept from changing a file of which it could have no private copy."""
+
+    file: str
+    why: str
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def real_gpus():
 
 @pytest.fixture(scope="package", autouse=True)
 def imitation(real_gpus, tmp_path_factory):
-    """The ranks need a fork server of their own, which has started with the imitation."""
+    """A new PYTHONPATH gets the ranks new fork servers, which start with the imitation."""
     if real_gpus:
         yield
         return
@@ -29,10 +29,7 @@ def imitation(real_gpus, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, path)))
         patch.setenv("IMITATED_GPUS", "1")
-        patch.setattr(fork_server, "_server", None)
         yield
-        if fork_server._server:
-            fork_server._server.stop()
 
 
 @pytest.fixture(autouse=True)

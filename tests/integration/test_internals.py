@@ -74,6 +74,7 @@ NAMES = [
     (torch._C, "_are_functorch_transforms_active"),
     (torch.utils.data.RandomSampler([0]), internals.SAMPLES_ASKED_FOR),
     (torch.nn.parallel.distributed, "_find_tensors"),
+    (torch.serialization, "_open_zipfile_writer"),
     (torch, "_dynamo"),
     (torch, "_inductor"),
     (torch.jit, "_builtins"),

@@ -4,6 +4,7 @@ import contextlib
 import os
 import selectors
 import socket
+import subprocess
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,10 +14,11 @@ from typing import Protocol
 from ddpkit.control.transport import fork_server
 from ddpkit.journal import ring
 from ddpkit.wire import framing
-from ddpkit.wire.messages import Bug, Ended, Fork, ProcessEvent
+from ddpkit.wire.messages import Bug, Ended, Fork, ProcessEvent, ReadsInput
 
 _CHUNK = 1 << 18
 _STREAMS = ("stdout", "stderr", "display")
+_RELAY = "exec 3<&0; cat <&3 &"  # in the background, where the shell would give it no input
 
 
 class Listener(Protocol):
@@ -24,6 +26,7 @@ class Listener(Protocol):
 
     def on_message(self, rank: int, message: object) -> None: ...
     def on_output(self, rank: int, stream: str, data: bytes) -> None: ...
+    def has_room_for_output(self) -> bool: ...
     def on_bug(self, bug: Bug) -> None: ...
 
 
@@ -33,6 +36,7 @@ class _Connection:
     pipes: dict[str, int] = field(default_factory=dict)
     received: bytearray = field(default_factory=bytearray)
     unsent: bytearray = field(default_factory=bytearray)
+    ended_well: bool = False
 
 
 Ready = list[tuple[selectors.SelectorKey, int]]
@@ -45,15 +49,17 @@ class Hub:
     only `wait` and `hang_up` may be called without the world's lock.
     """
 
-    def __init__(self, world: Fork, listener: Listener) -> None:
+    def __init__(self, world: Fork, hash_seeds: int, stdin: int | None, listener: Listener) -> None:
         self._listener = listener
         self._selector = selectors.PollSelector()
         self._open = True
+        self._hung_up = False
+        self._spares_children = world.spares_children
+        self._supervisors: list[_Connection] = []  # one for each fork server that has ranks left
+        self._connections: list[_Connection] = []
+        self._unread: dict[int, Callable[[], object]] = {}  # pipes, until there is room again
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            pair = partial(_socket_pair, ours, theirs)
             self._wakeup_reader, self._wakeup_writer = _socket_pair(ours, ours)
-            supervisor, far_supervisor = pair()
-            self._supervisor = _Connection(supervisor)
 
             # Unlinked from the start, so that not even SIGKILL can leave it behind.
             folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -62,21 +68,34 @@ class Hub:
             ranks = range(world.world_size)
             self.journals = [ring.Reader(ring.open_memory(memory.fileno(), r)) for r in ranks]
             store = theirs.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
+            world = replace(world, port=store.getsockname()[1])
+            if stdin is None:
+                stdin = theirs.enter_context(open(os.devnull, "rb")).fileno()
 
-            self._connections: list[_Connection] = []
-            far_ends = []
+            far_ends, outboxes = [], []
             for _ in ranks:
-                channel, far_channel = pair()
+                channel, far_channel = _socket_pair(ours, theirs)
                 near, far = zip(*(_pipe(ours, theirs) for _ in _STREAMS), strict=True)
                 pipes = dict(zip(_STREAMS, near, strict=True))
                 self._connections.append(_Connection(channel, pipes))
-                far_ends.append([far_channel.fileno(), *far])
-            shared = [far_supervisor.fileno(), memory.fileno(), store.fileno()]
-            fork_server.fork(replace(world, port=store.getsockname()[1]), shared, far_ends)
+                inbox, outbox = _pipe(theirs, theirs)  # for its peers' votes
+                os.set_blocking(outbox, False)
+                far_ends.append([far_channel.fileno(), *far, inbox])
+                outboxes.append(outbox)
+            shared = [store.fileno(), memory.fileno(), stdin, *outboxes]
+
+            with fork_server.reserve(min(hash_seeds, world.world_size)) as self.servers:
+                for number, server in enumerate(self.servers):
+                    line, far_line = _socket_pair(ours, theirs)
+                    self._supervisors.append(_Connection(line))
+                    own = slice(number, None, len(self.servers))
+                    request = replace(world, ranks=ranks[own])
+                    server.fork(request, [far_line.fileno(), *shared], far_ends[own])
             self._resources = ours.pop_all()
 
         self._watch(self._wakeup_reader, lambda: self._wakeup_reader.recv(_CHUNK))
-        self._watch(self._supervisor.channel, self._hear_supervisor)
+        for supervisor in self._supervisors:
+            self._watch(supervisor.channel, partial(self._hear_supervisor, supervisor))
         for rank, connection in enumerate(self._connections):
             self._watch(connection.channel, partial(self._hear_rank, rank))
             for stream, pipe in connection.pipes.items():
@@ -96,25 +115,34 @@ class Hub:
                     self._wakeup_writer.send(b"!")
 
     def hang_up(self) -> None:
-        """Have the ranks killed. Safe anywhere, in a finalizer too."""
-        with contextlib.suppress(OSError):
-            self._supervisor.channel.shutdown(socket.SHUT_WR)
+        """Have the ranks ended. Safe anywhere, in a finalizer too."""
+        self._hung_up = True
+        for supervisor in self._supervisors:
+            with contextlib.suppress(OSError):
+                supervisor.channel.shutdown(socket.SHUT_WR)
 
     def wait(self) -> Ready:
         """Block until something has arrived, or until it is time to try sending again."""
-        return self._selector.select(
-            0.001 if any(connection.unsent for connection in self._connections) else None
-        )
+        if any(connection.unsent for connection in self._connections):
+            return self._selector.select(0.001)
+        return self._selector.select(0.01 if self._unread else None)
 
     def deliver(self, ready: Ready) -> None:
         for key, _ in ready:
             key.data()
         for connection in self._connections:
             self._flush(connection)
+        while self._unread and self._may_read_output:
+            self._watch(*self._unread.popitem())
 
     def close(self) -> None:
         self._open = False
         self._resources.close()
+
+    @property
+    def _may_read_output(self) -> bool:
+        """A rank that prints faster than its lines are shown has to wait, as at any full pipe."""
+        return self._hung_up or self._listener.has_room_for_output()
 
     def _watch(self, source: socket.socket | int, on_ready: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, on_ready)
@@ -147,9 +175,15 @@ class Hub:
         connection.received += data
         return framing.take_messages(connection.received)
 
-    def _hear_supervisor(self) -> None:
-        events = self._receive(self._supervisor)
-        self._open = events is not None
+    def _hear_supervisor(self, supervisor: _Connection) -> None:
+        events = self._receive(supervisor)
+        if events is None:
+            self._supervisors = [each for each in self._supervisors if each is not supervisor]
+            self.hang_up()  # a world that has lost one server's ranks has no use for the others
+            self.drain_output()
+            self._open = bool(self._supervisors)
+            if not self._open and self._spares_children:
+                self._relay_open_pipes()
         for event in events or ():
             if isinstance(event, Bug):
                 self._listener.on_bug(event)
@@ -157,11 +191,20 @@ class Hub:
             assert isinstance(event, ProcessEvent)
             self._hear_rank(event.rank)
             self._drain_output(event.rank)
+            self._connections[event.rank].ended_well = (event.event, event.number) == ("ended", 0)
             self._listener.on_message(event.rank, event)
+
+    def _relay_open_pipes(self) -> None:
+        """A child that outlives its rank would die at its next print, if no one read that."""
+        for rank, connection in enumerate(self._connections):
+            for stream in ("stdout", "stderr") if connection.ended_well else ():
+                if self._read_output(rank, stream):
+                    os.set_blocking(pipe := connection.pipes[stream], True)
+                    subprocess.run(_RELAY, shell=True, stdin=pipe, stdout=2, start_new_session=True)
 
     def _hear_rank(self, rank: int) -> None:
         for message in self._receive(self._connections[rank]) or ():
-            if isinstance(message, Ended):
+            if isinstance(message, Ended | ReadsInput):
                 self._drain_output(rank)
             self._listener.on_message(rank, message)
 
@@ -175,8 +218,11 @@ class Hub:
             self._read_output(rank, stream)  # one read is more than a pipe holds
 
     def _hear_output(self, rank: int, stream: str) -> None:
-        if not self._read_output(rank, stream):
-            self._forget(self._connections[rank].pipes[stream])
+        pipe = self._connections[rank].pipes[stream]
+        if not self._may_read_output:
+            self._unread[pipe] = self._selector.unregister(pipe).data
+        elif not self._read_output(rank, stream):
+            self._forget(pipe)
 
     def _read_output(self, rank: int, stream: str) -> bool:
         """Pass on what a pipe holds. False at its end."""

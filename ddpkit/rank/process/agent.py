@@ -28,12 +28,13 @@ from ddpkit.rank.gpu.groups import NcclGroups
 from ddpkit.rank.guard.lookahead import Lookahead
 from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.paths import probes
-from ddpkit.rank.process import local_rank
+from ddpkit.rank.process import ending, local_rank
 from ddpkit.rank.process.cancelling import Canceller
 from ddpkit.rank.process.cells import Cells
 from ddpkit.rank.process.rendezvous import Rendezvous
 from ddpkit.rank.process.script import count_backward_passes
 from ddpkit.rank.process.spawning import Spawner
+from ddpkit.rank.process.streams import flush_output
 from ddpkit.rank.status import Cancelled, Status
 from ddpkit.rank.stepping import sleep
 from ddpkit.rank.stepping.line_counts import counting_lines
@@ -76,7 +77,7 @@ class Agent:
         self._canceller = Canceller(
             self._launcher, peers, lookahead, self._tap, lambda: self._busy, unwind
         )
-        self._runs: queue.SimpleQueue[m.Run] = queue.SimpleQueue()
+        self._runs: queue.SimpleQueue[m.Run | None] = queue.SimpleQueue()
         self._spawner: Spawner | None = None
         self._is_swapped = False
         self._busy = False
@@ -95,29 +96,41 @@ class Agent:
                     self._handle(command)
                     if isinstance(command, m.MOVES):
                         self._status.count_command()
+            if not self._busy:
+                self._runs.put(None)
+                time.sleep(ending.SECONDS_TO_EXIT)
         finally:
             os.killpg(0, signal.SIGKILL)
 
     def run_cells(self) -> NoReturn:
-        while True:
-            cell = self._runs.get()
+        """Tell the world that start-up is over, and run cells until the rank is to end."""
+        is_script = ended_well = False
+        self._allow_exit()
+        self._status.tell(m.Ended(cell=0))
+        while cell := self._runs.get():
+            signal.signal(ending.END_SIGNAL, signal.SIG_DFL)
             start = time.monotonic()
             with counting_lines(self._status) if cell.count_lines else contextlib.nullcontext():
                 ended = self._run(cell)
             ended = replace(ended, path=probes.peek_path(None))
+            if cell.script:
+                is_script, ended_well = True, ended.exited
             if cell.script and ended.exited:
                 passes, wrappers = count_backward_passes(), frozenset(self._tap.wrappers)
                 ended = replace(ended, backward_passes=passes, wrappers=wrappers)
-            for stream in sys.stdout, sys.stderr:
-                with contextlib.suppress(Exception):
-                    stream.flush()
+            flush_output()
             span = Span(kind="cell", start=start, end=time.monotonic(), label=cell.file)
+            self._allow_exit()
             with self._status.lock:
                 self._stepper.end_cell()
                 self._busy = False
                 self._status.tell(m.SpanEnded(span))
                 self._status.tell(ended)
                 self._status.changed.notify_all()
+        ending.exit_rank(is_script=is_script, ended_well=ended_well)
+
+    def _allow_exit(self) -> None:
+        signal.signal(ending.END_SIGNAL, lambda *_: self._runs.put(None))
 
     def _run(self, cell: m.Run) -> m.Ended:
         signal.signal(_INTERRUPT, self._on_interrupt)
@@ -129,6 +142,8 @@ class Agent:
             self._stepper.sync_tracer()
             shown, site = self._cells.run(cell)
         except BaseException as error:
+            if not self._status.in_rank_process:
+                ending.exit_fork(error)
             if self._status.cancelling:
                 # `with set_grad_enabled(...)` acts before it is entered, and may never have been.
                 torch.set_grad_enabled(grad_was_enabled)
@@ -142,6 +157,8 @@ class Agent:
             return m.Ended(cell=cell.cell, failure=failure, stack=stack, failed_call=call)
         finally:
             self._launcher.failed_wait = None
+        if not self._status.in_rank_process:
+            ending.exit_fork(None)
         exited = cell.script is not None or not dist.is_initialized()
         return m.Ended(cell=cell.cell, shown=shown, site=site, exited=exited)
 
@@ -170,9 +187,8 @@ class Agent:
         spawner.note_environment()
 
     def _remark(self, text: str, changes_path: bool = False) -> None:
-        if self._status.in_rank_process:
-            site = user_site(frames.stack(sys._getframe()))
-            self._status.tell(m.Remark(text, site, changes_path))
+        site = user_site(frames.stack(sys._getframe()))
+        self._status.tell(m.Remark(text, site, changes_path))
 
     def _handle(self, command: m.Command) -> None:
         match command:

@@ -13,27 +13,33 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
-from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from ddpkit.rank.process.fresh import become_fresh_rank
+from ddpkit.rank.process.ending import END_SIGNAL, SECONDS_TO_EXIT
+from ddpkit.rank.process.preloaded import note_preloaded
 from ddpkit.rank.process.start import Descriptors, become_rank, hide_from_compiler
+from ddpkit.rank.process.store import host_store
 from ddpkit.wire import framing
 from ddpkit.wire.messages import Bug, CountGpus, Fork, ProcessEvent
 
 
 @dataclass
 class RankProcesses:
-    """The ranks of one world. They live for as long as the world keeps `line` open."""
+    """This server's ranks of one world. They live for as long as the world keeps `line` open."""
 
     line: socket.socket
     scratch: str
+    spares_children: bool
     ranks: dict[int, int] = field(default_factory=dict)  # by pid
+    store_host: int | None = None
 
     def report(self, event: ProcessEvent | Bug) -> None:
         with contextlib.suppress(OSError):
@@ -49,14 +55,23 @@ class RankProcesses:
             elif os.WIFCONTINUED(status):
                 self.report(ProcessEvent(rank, "continued", 0))
             else:
-                _kill_group(pid)
+                if status or not self.spares_children:
+                    _kill_group(pid)
                 del self.ranks[pid]
                 self.report(ProcessEvent(rank, "ended", os.waitstatus_to_exitcode(status)))
 
     def end(self) -> None:
         for pid in self.ranks:
+            os.kill(pid, END_SIGNAL)
+            os.kill(pid, signal.SIGCONT)
+        deadline = time.monotonic() + SECONDS_TO_EXIT
+        while self.ranks and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self.reap()
+        left = list(filter(None, [*self.ranks, self.store_host]))
+        for pid in left:
             _kill_group(pid)
-        for pid in self.ranks:
+        for pid in left:
             os.waitpid(pid, 0)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.line.close()
@@ -65,6 +80,7 @@ class RankProcesses:
 class _Server:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
+        self._is_retired = False
         self._worlds: list[RankProcesses] = []
         self._selector = selectors.PollSelector()  # it has no descriptor for a fork to inherit
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
@@ -78,11 +94,9 @@ class _Server:
     def serve(self, parent: int) -> None:
         try:
             # A child of the kernel can keep the channel open after the kernel has died.
-            while os.getppid() == parent:
+            while os.getppid() == parent and (self._worlds or not self._is_retired):
                 for key, _ in self._selector.select(timeout=1):
                     self._handle(key)
-        except (EOFError, ConnectionError):
-            pass
         except Exception:
             for processes in self._worlds:
                 processes.report(Bug("in the process that starts ranks", traceback.format_exc()))
@@ -97,64 +111,64 @@ class _Server:
             for processes in self._worlds:
                 processes.reap()
         elif key.fileobj is self._channel:
-            request, descriptors = framing.receive(self._channel)
-            if isinstance(request, CountGpus):
-                with socket.socket(fileno=descriptors[0]) as line, contextlib.suppress(OSError):
-                    framing.send(line, _count_gpus(request.environ))
-            else:
-                self._fork_world(request, *descriptors)
+            try:
+                self._take_request()
+            except EOFError:
+                self._selector.unregister(self._channel)
+                self._is_retired = True
         else:
             self._selector.unregister(key.fileobj)
             self._worlds.remove(key.data)
             key.data.end()
 
-    def _fork_world(self, world: Fork, line: int, journal: int, listener: int) -> None:
-        processes = RankProcesses(socket.socket(fileno=line), tempfile.mkdtemp(prefix="ddpkit-"))
+    def _take_request(self) -> None:
+        request, descriptors = framing.receive(self._channel)
+        if isinstance(request, CountGpus):
+            with socket.socket(fileno=descriptors[0]) as line, contextlib.suppress(OSError):
+                framing.send(line, _count_gpus(request.environ))
+        else:
+            self._fork_world(request, *descriptors)
+
+    def _fork_world(
+        self, world: Fork, line: int, listener: int, journal: int, stdin: int, *outboxes: int
+    ) -> None:
+        scratch = tempfile.mkdtemp(prefix="ddpkit-")
+        processes = RankProcesses(socket.socket(fileno=line), scratch, world.spares_children)
         self._worlds.append(processes)
         self._selector.register(processes.line, selectors.EVENT_READ, processes)
-        pipes = [os.pipe() for _ in range(world.world_size)]
-        inboxes, outboxes = [pipe[0] for pipe in pipes], [pipe[1] for pipe in pipes]
-        for descriptor in inboxes + outboxes:
-            os.set_blocking(descriptor, False)
-
         if world.join:  # its ranks will run cells, and can share this
             import_module("ddpkit.rank.process.shell.shell")
             gc.freeze()
 
-        for rank, inbox in enumerate(inboxes):
-            channel, stdout, stderr, displays = framing.receive(self._channel)[1]
-            if (pid := os.fork()) == 0:
-                unused = inboxes[rank + 1 :] + [listener] * (rank != 0)
-                store = listener if rank == 0 else None
-                own = Descriptors(
-                    channel, stdout, stderr, displays, journal, store, inbox, outboxes
-                )
-                self._leave_for(world, rank, own, unused, processes.scratch)
-            with contextlib.suppress(OSError):  # whichever of the two is first makes the group
-                os.setpgid(pid, pid)
+        if 0 in world.ranks:
+            processes.store_host = self._fork(partial(host_store, world.port, listener))
+        os.close(listener)
+        for rank in world.ranks:
+            own = channel, stdout, stderr, displays, inbox = framing.receive(self._channel)[1]
+            descriptors = Descriptors(
+                channel, stdin, stdout, stderr, displays, journal, inbox, list(outboxes)
+            )
+            pid = self._fork(partial(become_rank, world, rank, descriptors, scratch))
             processes.ranks[pid] = rank
             processes.report(ProcessEvent(rank, "started", pid))
-            _close(channel, stdout, stderr, displays, inbox)
-        _close(journal, listener, *outboxes)
+            _close(*own)
+        _close(journal, stdin, *outboxes)
 
-    def _leave_for(
-        self, world: Fork, rank: int, own: Descriptors, unused: list[int], scratch: str
-    ) -> NoReturn:
+    def _fork(self, become: Callable[[], None]) -> int:
+        """Start a process that leads a group, so that its own children can be ended with it."""
+        if pid := os.fork():
+            with contextlib.suppress(OSError):  # whichever of the two is first makes the group
+                os.setpgid(pid, pid)
+            return pid
         try:
-            os.setpgid(0, 0)  # so that the rank's own children can be ended with it
+            os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            _close(*unused)
-            for line in (
-                self._channel,
-                self._wakeup_reader,
-                self._wakeup_writer,
-                *(b.line for b in self._worlds),
-            ):
+            lines = [processes.line for processes in self._worlds]
+            for line in self._channel, self._wakeup_reader, self._wakeup_writer, *lines:
                 line.close()
-            become = become_fresh_rank if world.fresh_interpreters else become_rank
-            become(world, rank, own, scratch)
+            become()
         except BaseException:
             traceback.print_exc()
         finally:
@@ -185,8 +199,10 @@ def _close(*descriptors: int) -> None:
         os.close(descriptor)
 
 
-def main(channel: int, parent: int) -> None:
+def main(channel: int, parent: int, at_start: Collection[str], with_torch: Collection[str]) -> None:
+    """Serve. The last two name the modules that were there before and after `import torch`."""
     hide_from_compiler()
+    note_preloaded(at_start, with_torch)
     gc.freeze()  # or each rank's collector would copy the pages that they share
     gc.enable()
     _Server(socket.socket(fileno=channel)).serve(parent)

@@ -77,7 +77,7 @@ class Rendezvous:
 
     def _leave(self, original: Callable[..., None], group: Any = None) -> None:
         original(group)
-        if not dist.is_initialized() and self._status.in_rank_process:
+        if not dist.is_initialized():
             site = user_site(frames.stack(sys._getframe()))
             self._status.tell(Membership(left=True, site=site))
 

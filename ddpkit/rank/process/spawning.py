@@ -95,6 +95,7 @@ class Spawner:
         self.join()  # a world holds one set of children at a time
         spawned = Spawned(
             calls=tuple(_pickle_call(fn, args, start_method) for _ in range(nprocs)),
+            are_forks=start_method == "fork",
             inherited=_variables() if start_method == "fork" else {},
             environ=self._environ_for_children(),
             cwd=os.getcwd(),

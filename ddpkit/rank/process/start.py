@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -20,12 +21,15 @@ from ddpkit.rank.gpu.devices import share_gpus
 from ddpkit.rank.guard.peers import PeerChannel
 from ddpkit.rank.paths import texts
 from ddpkit.rank.paths.loading import Loader, hide_probes_from_compiler
+from ddpkit.rank.process import private_files
 from ddpkit.rank.process.agent import Agent
 from ddpkit.rank.process.cells import Cells
-from ddpkit.rank.process.streams import Streams
+from ddpkit.rank.process.ending import disown_exit_handlers
+from ddpkit.rank.process.preloaded import forget_shadowed
+from ddpkit.rank.process.streams import Streams, redirect_input
 from ddpkit.rank.process.variables import set_thread_count
 from ddpkit.rank.status import Status
-from ddpkit.wire.messages import Ended, Fork
+from ddpkit.wire.messages import Fork, ReadsInput
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -33,11 +37,11 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 @dataclass(frozen=True)
 class Descriptors:
     channel: int
+    stdin: int
     stdout: int
     stderr: int
     displays: int
     journal: int
-    listener: int | None  # for the store, which rank 0 serves
     inbox: int
     outboxes: list[int]
 
@@ -50,7 +54,14 @@ def hide_from_compiler() -> None:
 
 def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) -> NoReturn:
     streams = Streams(descriptors.stdout, descriptors.stderr, descriptors.displays, world.join)
-    _enter_environment(world, rank, scratch)
+    channel = socket.socket(fileno=descriptors.channel)
+    status = Status(rank, ring.Writer(ring.open_memory(descriptors.journal, rank)), channel)
+    redirect_input(descriptors.stdin, partial(status.tell, ReadsInput()))
+    _enter_environment(world, rank)
+    if world.files:
+        private_files.enter(world.files, status)
+        scratch = tempfile.mkdtemp()
+    _leave_server_state(scratch)
     on_gpu = world.backend == "nccl"
     device = torch.device("cuda", rank % world.gpus) if on_gpu else torch.device("cpu")
     if on_gpu and world.gpus < world.world_size:
@@ -58,8 +69,6 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
     if world.join or not on_gpu:
         sync_batch_norm.enable_on_cpu()
 
-    channel = socket.socket(fileno=descriptors.channel)
-    status = Status(rank, ring.Writer(ring.open_memory(descriptors.journal, rank)), channel)
     peers = PeerChannel(status, rank, descriptors.inbox, descriptors.outboxes)
     texts.use_key(world.text_key)
     loader = Loader(status, world.find_causes)
@@ -67,36 +76,19 @@ def become_rank(world: Fork, rank: int, descriptors: Descriptors, scratch: str) 
     agent = Agent(world, rank, status, peers, cells)
     bugs.start_thread(status, "agent", agent.listen, channel)
 
-    if descriptors.listener is not None:
-        _store = _serve_store(world.port, descriptors.listener)  # while this frame lives
     if world.join:
         cells.start_shell()
+        forget_shadowed()
         if on_gpu:  # a script starts CUDA itself, so that it makes the mistakes that it would make
             torch.cuda.set_device(device)
         dist.init_process_group(world.backend, timeout=NEVER)
-    status.tell(Ended(cell=0))
+    disown_exit_handlers()
     with bugs.reporting(status):
         agent.run_cells()
     os._exit(1)
 
 
-def _serve_store(port: int, listener: int) -> dist.TCPStore:
-    """Serve torch's store on a socket that is bound to loopback, where it would bind to all."""
-    serve = partial(
-        dist.TCPStore,
-        "127.0.0.1",
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener,
-    )
-    try:
-        return serve()
-    except NotImplementedError:  # in torch 2.6, only the older server takes a socket
-        return serve(use_libuv=False)
-
-
-def _enter_environment(world: Fork, rank: int, scratch: str) -> None:
+def _enter_environment(world: Fork, rank: int) -> None:
     os.environ.clear()
     os.environ.update(world.environ)
     os.environ.update(_as_under_torchrun(world, rank))
@@ -111,6 +103,9 @@ def _enter_environment(world: Fork, rank: int, scratch: str) -> None:
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     os.chdir(world.cwd)
     sys.path[:] = world.sys_path
+
+
+def _leave_server_state(scratch: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Killed DataLoader workers leave their sockets behind; the fork server removes this folder.
     multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]

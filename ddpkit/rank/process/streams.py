@@ -1,5 +1,6 @@
-"""A rank's output. It goes to the world by descriptor, so C++ and child processes are heard too."""
+"""A rank's standard streams. They are descriptors, so C++ and child processes have them too."""
 
+import contextlib
 import faulthandler
 import fcntl
 import io
@@ -8,6 +9,8 @@ import sys
 import termios
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
 _LONGEST_WAIT = 1.0  # for a world that has stopped reading
 _NO_BYTES = bytes(4)
@@ -17,7 +20,7 @@ class Streams:
     """Redirects stdout and stderr, and has a third pipe for rich output.
 
     Bytes in different pipes have no order. So if they are to stay `in_order`, a write to one pipe
-    waits until the world has emptied the others.
+    waits until the world has emptied the others. Otherwise they are unbuffered, as under torchrun.
     """
 
     def __init__(self, stdout: int, stderr: int, displays: int, in_order: bool) -> None:
@@ -27,12 +30,14 @@ class Streams:
         self._world_reads = True
         for name, number, pipe in ("stdout", 1, stdout), ("stderr", 2, stderr):
             os.dup2(pipe, number)
-            raw = (
-                _Ordered(self, number, pipe) if in_order else io.FileIO(number, "w", closefd=False)
+            os.set_inheritable(pipe, False)
+            binary: Any = io.FileIO(number, "w", closefd=False)
+            if in_order:
+                binary = io.BufferedWriter(_Ordered(self, number, pipe))
+            text = io.TextIOWrapper(
+                binary, "utf-8", "backslashreplace", None, in_order, not in_order
             )
-            buffered = io.BufferedWriter(raw)
-            text = io.TextIOWrapper(buffered, "utf-8", "backslashreplace", line_buffering=True)
-            setattr(sys, name, text)
+            _install(name, text)
         faulthandler.enable(all_threads=False)
 
     def display(self, line: bytes) -> None:
@@ -59,6 +64,38 @@ class _Ordered(io.FileIO):
     def write(self, data: "bytes | memoryview") -> int:  # type: ignore[override]
         self._streams.await_others(self._pipe)
         return super().write(data)
+
+
+def flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):  # the user's code may have closed or replaced it
+            stream.flush()
+
+
+def redirect_input(descriptor: int, before_reading: Callable[[], None]) -> None:
+    os.dup2(descriptor, 0)
+    os.close(descriptor)
+    buffered = io.BufferedReader(_Input(before_reading))
+    _install("stdin", io.TextIOWrapper(buffered, sys.stdin.encoding, sys.stdin.errors, "\n"))
+
+
+class _Input(io.FileIO):
+    def __init__(self, before_reading: Callable[[], None]) -> None:
+        super().__init__(0, closefd=False)
+        self._before_reading = before_reading
+
+    def readinto(self, buffer: Any) -> int:
+        self._before_reading()
+        return super().readinto(buffer)
+
+    def readall(self) -> bytes:
+        self._before_reading()
+        return super().readall()
+
+
+def _install(name: str, stream: io.TextIOWrapper) -> None:
+    setattr(sys, name, stream)
+    setattr(sys, f"__{name}__", stream)
 
 
 def _holds_bytes(pipe: int) -> bool:

@@ -1,7 +1,10 @@
 """Where a forked and watched rank could differ from one of torchrun's, and must not."""
 
 import json
+import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -188,14 +191,93 @@ def test_variables_set_before_torch_is_imported_are_honoured_or_named(tmp_path, 
     assert "before the script set TORCH_LOGS" in err
 
 
-def test_check_finds_a_hang_that_depends_on_the_hash_seed(script, monkeypatch):
+def test_a_hang_that_depends_on_the_hash_seed_is_found(script, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     name = script("""
         dist.init_process_group("gloo")
         for metric in {"a" * length for length in range(1, 9)}:
             dist.all_reduce(torch.ones(len(metric)))
     """)
+    assert main(["run", "--nproc-per-node=2", "--backend=gloo", name]) == 1
     result = ddpkit.check(name, nproc=2, backend="gloo")
 
     assert result.verdict == "Failed on run 2, with a different hash seed on each rank."
     assert main(shlex.split(result.replay.splitlines()[-1])[1:]) == 1
+
+
+def test_the_store_outlives_rank_0(run):
+    *verdict, _ = run("""
+        import psutil, time
+        dist.init_process_group("gloo")
+        dist.broadcast_object_list(first := [os.getpid()])
+        if rank == 0:
+            os._exit(0)
+        while psutil.pid_exists(first[0]):
+            time.sleep(0.01)
+        dist.barrier(dist.new_group([1], use_local_synchronization=True))
+    """)
+    assert verdict == [0, [], []]
+
+
+def test_a_forked_child_ends_as_under_python_and_not_for_its_rank(run):
+    *verdict, err = run("""
+        dist.init_process_group("gloo")
+        for end in sys.exit, lambda: sys.exit(3), lambda: 1 / 0, lambda: None:
+            if (child := os.fork()) == 0:
+                end()
+                break
+            print("status", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        else:
+            dist.barrier() if rank else dist.all_reduce(torch.ones(1))
+    """)
+    assert verdict == [1, ["collective-mismatch"], []]
+    assert re.findall(r"\[0(?:,1)?\] status (\d)", err) == ["0", "3", "1", "0"]
+
+
+def test_the_users_module_comes_before_a_standard_one(run, tmp_path):
+    (tmp_path / "later").mkdir()
+    for file in "statistics.py", "sched.py", "cloudpickle.py", "later/secrets.py":
+        (tmp_path / file).write_text("OWN = True")
+    *verdict, _ = run("""
+        import statistics, sched, cloudpickle
+        sys.path.insert(0, "later")
+        import secrets, fractions, sympy
+        assert statistics.OWN and sched.OWN and cloudpickle.OWN and secrets.OWN
+        assert sympy.sympify(fractions.Fraction(1, 2)) == sympy.Rational(1, 2)
+    """)
+    assert verdict == [0, [], []]
+
+
+def test_all_output_arrives(run):
+    *verdict, err = run("""
+        import ctypes
+        for number in range(40_000):
+            print("row", number, rank * (number % 2))
+        print("x" * 100_000)
+        ctypes.CDLL(None).printf(b"from C")
+        os._exit(0)
+    """)
+    assert verdict == [0, [], []]
+    for rank in 0, 1:
+        lines = [
+            line for label, line in re.findall(r"\[([01,]+)\] (.*)", err) if f"{rank}" in label
+        ]
+        rows = [f"row {number} {rank * (number % 2)}" for number in range(40_000)]
+        assert lines == [*rows, "x" * 100_000, "from C"]
+
+
+def test_standard_input_reaches_the_ranks_after_the_prompt_is_shown(script):
+    command = [sys.executable, "-m", "ddpkit", "run", script("print('hello', input('name? '))")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout.readline() == "[0] name? \n"
+        assert job.communicate("you\n")[0].startswith("[0] hello you\n")
+    assert job.returncode == 0
+
+
+def test_a_rank_has_the_variables_that_were_set_since_the_last_world(script, launch, monkeypatch):
+    name = script("seen = sys.flags.optimize, hash('a')")
+    assert launch(name, 1).eval("seen[0]") == 0
+    monkeypatch.setenv("PYTHONOPTIMIZE", "1")
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    plain = subprocess.check_output([sys.executable, "-c", "print(hash('a'))"])
+    assert launch(name, 1).eval("seen") == (1, int(plain))

@@ -1,5 +1,7 @@
 import json
 import shlex
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -132,3 +134,34 @@ def test_orders_that_only_gloo_tolerates_are_flagged(code, risky):
 def test_bad_input_is_refused(program, options, message):
     with pytest.raises(ddpkit.UsageError, match=message):
         check(program, **options)
+
+
+def test_a_pass_lists_only_the_delays_that_fired(script):
+    name = script("""
+        dist.init_process_group("gloo")
+        is_first = not os.path.exists("done")
+        dist.barrier()
+        if is_first:
+            dist.barrier()
+        open("done", "w").close() if dist.barrier() is None else None
+    """)
+    verdict = check(name, budget=170, in_place=True).verdict
+
+    assert "Ranks 0,1 were never slow before line 6 of train.py." in verdict
+    assert "every site" not in verdict
+
+
+def test_every_run_gets_the_same_input_and_only_if_it_asks(script):
+    name = script("""
+        dist.init_process_group("gloo")
+        assert rank or not sys.argv[1:] or input() == "toy"
+        dist.barrier()
+    """)
+    command = f"{shlex.quote(sys.executable)} -m ddpkit check --nproc-per-node=1 --budget"
+    done = subprocess.run(
+        f"echo toy | ({command} 0 {name} && {command} 100 {name} ask)",
+        shell=True,
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stdout
+    assert b"with random delays" in done.stdout

@@ -234,7 +234,7 @@ def test_nothing_outlives_the_process_that_spawned_it(tmp_path, end):
     ) as owner:
         assert b"ready\n" in owner.stdout
         family = psutil.Process(owner.pid).children(recursive=True)
-        assert len(family) == 1 + 3 + 3
+        assert len(family) == 2 + 3 + 3  # the fork server and the store, ranks, workers
         mapped = {
             m.path for process in family for m in process.memory_maps() if "/dev/shm" in m.path
         }

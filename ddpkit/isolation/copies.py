@@ -1,0 +1,23 @@
+"""How much copying a run's private files are worth."""
+
+import os
+import stat
+from pathlib import Path
+
+# A file is copied whole before its first change, and again on every run.
+LARGEST_COPY = 2_000_000_000
+_SMALL_FILE, _ALL_SMALL_FILES = 1_000_000, 50_000_000
+
+
+class CopyBudget:
+    """For the files that are copied in advance, whether or not they will be changed."""
+
+    def __init__(self) -> None:
+        self._bytes_left = _ALL_SMALL_FILES
+
+    def allows(self, path: Path) -> bool:
+        status = path.stat()
+        fits = status.st_size <= min(_SMALL_FILE, self._bytes_left)
+        if allowed := fits and stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
+            self._bytes_left -= status.st_size
+        return allowed

@@ -1,0 +1,67 @@
+"""Moving a rank into the private files of its run of `check`."""
+
+import errno
+import filecmp
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from ddpkit.isolation import PrivateFiles
+from ddpkit.isolation.mirror import Mirror
+from ddpkit.isolation.writes import WriteWatcher
+from ddpkit.rank import internals
+from ddpkit.rank.status import Status
+from ddpkit.wire.messages import WriteRefused
+
+_mirror: Mirror | None = None
+
+
+def enter(files: PrivateFiles, status: Status) -> None:
+    """The rank must have only one thread as yet."""
+    global _mirror
+    files.enter()
+    watcher = WriteWatcher(files, lambda file, why: status.tell(WriteRefused(file, why)))
+    sys.addaudithook(watcher.audit_hook())
+    if isinstance(files, Mirror):
+        _mirror = files
+        internals.before_native_save(partial(watcher.before_write, keeps_contents=False))
+        internals.wrap(SourceFileLoader, "get_filename", partial(_real_source_file, files))
+    if isinstance(files, Mirror) or not files.is_privileged:
+        for name in "rename", "replace":
+            internals.wrap(os, name, _rename_across_mounts)
+
+
+def private_path(path: str) -> str:
+    """Where a script is to believe that it lies, so that it can write beside itself."""
+    return str(_mirror.copy_of(Path(path))) if _mirror else path
+
+
+def _real_source_file(mirror: Mirror, original: Callable[..., str], *args: Any) -> str:
+    """Reports and delays must name the user's file, and not this run's copy of it."""
+    file = original(*args)
+    real = str(mirror.original_of(Path(file)))
+    return real if real != file and os.path.isfile(real) and filecmp.cmp(file, real) else file
+
+
+def _rename_across_mounts(original: Callable[..., None], *paths: Any, **options: Any) -> None:
+    """What is one mount to the user may be several here."""
+    try:
+        original(*paths, **options)
+    except OSError as error:
+        if error.errno != errno.EXDEV or options:
+            raise
+        source, target = map(os.fsdecode, paths)
+        # By way of a neighbour, so that the target still appears all at once.
+        copy = tempfile.mktemp(prefix=".", dir=os.path.dirname(target))
+        if os.path.isdir(source) and not os.path.islink(source):
+            original(shutil.copytree(source, copy, symlinks=True), target)
+            shutil.rmtree(source)
+        else:
+            original(shutil.copy2(source, copy, follow_symlinks=False), target)
+            os.remove(source)
