@@ -26,4 +26,4 @@ class Changes:
 
     def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
         """Let go of the lock until the condition holds. Anything may change meanwhile."""
-        return bool(self._lock.wait_for(condition, timeout))
+        return bool(self._lock.wait_for(condition, min(timeout, threading.TIMEOUT_MAX)))

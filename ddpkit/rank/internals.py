@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -52,10 +52,15 @@ def reduce_op_code(boxed: Any) -> int | None:
 
 def callers_variable(name: str) -> Any:
     """From the torch.distributed function that made this call: older ops do not show it all."""
+    frame = _frame_outside_ddpkit()
+    return frame.f_locals.get(name) if frame and frame.f_globals is vars(distributed_c10d) else None
+
+
+def _frame_outside_ddpkit() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and str(frame.f_globals.get("__name__")).startswith("ddpkit.rank."):
         frame = frame.f_back
-    return frame.f_locals.get(name) if frame and frame.f_globals is vars(distributed_c10d) else None
+    return frame
 
 
 def schema(op: Any) -> tuple[list[str], int]:
@@ -108,6 +113,43 @@ def _plain_cpu_keys() -> list[Any]:
     key, keys = _C.DispatchKey, _C.DispatchKeySet
     inference = keys(key.CPU) | keys(key.AutocastCPU)
     return [inference | keys(key.ADInplaceOrView) | keys(key.AutogradCPU), inference]
+
+
+def has_own_data(tensor: torch.Tensor) -> bool:
+    """False for a wrapper or a stand-in, such as a DTensor or a compiler's fake tensor."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def share_storage(one: Any, other: Any) -> bool:
+    if not all(isinstance(each, torch.Tensor) and has_own_data(each) for each in (one, other)):
+        return False
+    return bool(_C._is_alias_of(one, other))
+
+
+def may_have_default_device() -> bool:
+    """`with torch.device(...)` and `set_default_device` are function modes."""
+    return bool(_C._len_torch_function_stack())
+
+
+def has_compiled_code() -> bool:
+    """Whether torch.compile or TorchScript has made code that runs out of Python's sight."""
+    counters: Any = torch._dynamo.utils.counters
+    scripted: Any = torch.jit._state._python_cu
+    return bool(counters.get("stats", {}).get("unique_graphs") or scripted.get_functions())
+
+
+def premul_factor() -> float | torch.Tensor | None:
+    """That of the PREMUL_SUM that is being called. The dispatcher's argument does not show it."""
+    frame, c10d = _frame_outside_ddpkit(), _C._distributed_c10d
+    kinds = c10d.AllreduceOptions, c10d.ReduceOptions, c10d.ReduceScatterOptions
+    values = list(frame.f_locals.values()) if frame else []
+    states = [each.reduceOp.__getstate__() for each in values if issubclass(type(each), kinds)]
+    factors = [factor for _, factor in states if factor is not None]
+    return factors[0] if len(factors) == 1 else None
+
+
+def boxed_sum() -> Any:
+    return torch.classes.c10d.ReduceOp()
 
 
 def tensors_in(output: Any) -> list[torch.Tensor]:
@@ -266,6 +308,11 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    # A pickle names it as it would name the original, and so loads without ddpkit.
+    if isinstance(owner, type):
+        wrapped.__module__, wrapped.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    elif isinstance(owner, ModuleType):
+        wrapped.__module__, wrapped.__qualname__ = owner.__name__, name
     setattr(owner, name, wrapped)
 
 
@@ -300,7 +347,6 @@ def wrap_factory(name: str, wrapper: Callable[..., Any], module: Any = torch) ->
     operator = getattr(module, name).__name__
     wrap(module, name, wrapper)
     factory = getattr(module, name)
-    factory.__module__, factory.__qualname__ = module.__name__, name  # for pickle
     torch.compiler.allow_in_graph(factory)
     torch.jit._builtins._register_builtin(factory, f"aten::{operator}")
 
@@ -346,8 +392,20 @@ def wrap_single_tensor_collectives(wrapper: Callable[..., Any]) -> None:
         wrap(torch.distributed.ProcessGroup, name, wrapper)
 
 
+def wrap_backend_name(wrapper: Callable[..., str]) -> None:
+    for name in "name", "_get_backend_name":
+        wrap(torch.distributed.ProcessGroup, name, wrapper)
+
+
+def wrap_group_device(wrapper: Callable[..., Any]) -> None:
+    """The functions that say which device a group's tensors belong on."""
+    for name in "_get_object_coll_device", "_get_pg_default_device":
+        wrap(distributed_c10d, name, wrapper)
+
+
 wrap_default_device = functools.partial(wrap, torch.utils._device.DeviceContext, "__init__")
 wrap_traced_cuda = functools.partial(wrap, FunctionalTensor, "cuda")
+wrap_ddp_forward_start = functools.partial(wrap, DistributedDataParallel, "_pre_forward")
 wrap_ddp_forward_end = functools.partial(wrap, DistributedDataParallel, "_post_forward")
 wrap_ddp_setup = functools.partial(wrap, DistributedDataParallel, "_ddp_init_helper")
 wrap_join_handle = functools.partial(

@@ -74,6 +74,7 @@ class Status:
 
     def block(self, until: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait, with the lock held, until something is true or the cell is cancelled."""
+        timeout = timeout and min(timeout, threading.TIMEOUT_MAX)
         met = self.changed.wait_for(lambda: self.cancelling or until(), timeout)
         if self.cancelling:
             raise Cancelled

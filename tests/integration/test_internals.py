@@ -101,6 +101,14 @@ NAMES = [
     (distributed_utils, "_verify_param_shape_across_processes"),
     (distributed_utils, "_sync_params_and_buffers"),
     (DistributedDataParallel, "_distributed_broadcast_coalesced"),
+    (torch._C, "_is_alias_of"),
+    (torch._C, "_len_torch_function_stack"),
+    (torch._dynamo.utils, "counters"),
+    (torch.jit, "_state"),
+    (torch.jit._state, "_python_cu"),
+    (dist.ProcessGroup, "_get_backend_name"),
+    (distributed_c10d, "_get_object_coll_device"),
+    (distributed_c10d, "_get_pg_default_device"),
 ]
 # A build has those of its back ends. The tests of `watch` run the ones that this build has.
 DUMP_FUNCTIONS = [

@@ -10,6 +10,10 @@ from ddpkit.diagnosis.report import Finding, Mark
 from ddpkit.trace import Failure, RankSnapshot, user_callers
 from ddpkit.trace.words import name_ranks
 
+_CPU_TENSOR = (
+    "a group with only NCCL takes no tensor on the CPU. Move the tensor or the model to the "
+    "rank's GPU first, and keep the result, as in `x = x.cuda()`."
+)
 _KILLED = "unless it was killed on purpose, the system ran out of memory."
 
 
@@ -63,6 +67,8 @@ def _finding(waits: Waits, failures: dict[int, Failure], echoes: set[int]) -> Fi
     likely = [_KILLED] if "killed by SIGKILL" in failure.summary else []
     if dead:
         advice = "a dead rank cannot rejoin its group: start the ranks again."
+    elif failure.summary.endswith("No backend type associated with device type cpu"):
+        advice = _CPU_TENSOR
     elif limit := find_limit(failure):
         likely, advice = [limit.likely], limit.help
     elif waiting:

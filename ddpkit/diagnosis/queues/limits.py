@@ -15,7 +15,8 @@ _NEEDS_GPU = re.compile(
     r"|CUDA driver version is insufficient|support (create a new Stream|events)|only a real GPU has"
 )
 _NEEDS_NCCL = re.compile(
-    r"(?i)gloo.* not support|Cannot use ReduceOp|Gloo::allgather: invalid tensor size"
+    r"(?i)gloo.* not (support|implement)|Cannot use ReduceOp.* with Gloo"
+    r"|Gloo::allgather: invalid tensor size"
 )
 # Weaker signs: the message speaks of devices, of a package for GPUs, or of dtypes that autocast
 # would have matched.
@@ -28,6 +29,8 @@ _SPEAKS_OF_GPU = re.compile(
 _NO_SIGN = re.compile(
     r"OutOfMemoryError|NameError|KeyError|AttributeError: '\w+' object .* '(cuda|\w*gpu\w*)'"
     r"|.*gloo/transport/"  # a lost peer or a wrong size, which NCCL would not put up with either
+    # What the swap raises because GPUs would.
+    r"|.*(with NCCL$|has only NCCL|recvAnysource|has set CUDA_VISIBLE|its GPU first)"
 )
 _TESTS_DEVICE = re.compile(r"\bassert\b.*\.(is_cuda|device)\b")
 

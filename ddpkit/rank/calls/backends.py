@@ -1,16 +1,21 @@
-"""Groups with one back end for the CPU and another for GPUs, each of which counts its own calls.
+"""Groups with one back end for the CPU and another for GPUs, and the swap's stand-in for NCCL.
 
-Under the CPU swap, no tensor shows which of the two it was meant for. Such a group exists so that
-a background thread can use the CPU while the main thread uses the GPU. So there the calls of
-background threads go to a twin of the group.
+Each back end of such a group counts its own calls. Under the CPU swap both are gloo, so the group
+has a twin that takes the calls for the CPU.
 """
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from ddpkit.rank import internals
+
+# Hands a call to its back end, given its operator, its keyset and its arguments.
+Start = Callable[[Any, Any, tuple[Any, ...]], dist.Work | None]
+# Set by the swap. From a call's operator and arguments to the arguments to use, and its start.
+stand_in: Callable[[Any, tuple[Any, ...]], tuple[tuple[Any, ...], Start]] | None = None
 
 _twins: dict[Any, Any] = {}
 
@@ -24,10 +29,8 @@ def add_host_twin(group: dist.ProcessGroup, store: dist.Store, timeout: timedelt
     _twins[group] = internals.unregistered_gloo_group(store, group.rank(), group.size(), timeout)
 
 
-def on_host_twin(args: tuple[Any, ...], group_at: int) -> tuple[Any, ...]:
-    """A call's arguments, with its group's twin in place of the group if it has one."""
-    twin = _twins and _twins.get(dist.ProcessGroup.unbox(args[group_at]))
-    return (*args[:group_at], twin.boxed(), *args[group_at + 1 :]) if twin else args
+def host_twin(group: dist.ProcessGroup) -> Any:
+    return _twins.get(group)
 
 
 def group_of_twin(twin: Any) -> Any:

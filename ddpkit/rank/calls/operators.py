@@ -118,6 +118,10 @@ class Operator:
         """What the op returns, given its boxed Work."""
         return (None, work, (args[0], work))[self.returns]
 
+    def start(self, keyset: Any, args: tuple[Any, ...]) -> dist.Work | None:
+        """Hand a call to its back end."""
+        return self.work_in(self.redispatch(keyset, *args))
+
     def work_in(self, result: Any) -> dist.Work | None:
         if not self.returns:
             return None

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from ddpkit.rank import frames, internals
@@ -19,6 +20,14 @@ def is_program_asking() -> bool:
     if not frames.is_library(file):
         say_once()  # libraries ask on behalf of scripts for the CPU too
     return not (frames.is_torch(file) or frames.is_own(file))
+
+
+def calling_frame() -> FrameType:
+    """The innermost frame that is not ddpkit's."""
+    frame = sys._getframe(2)
+    while frame.f_back and frames.is_own(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
 
 
 def answer(module: Any, pretence: dict[str, Callable[..., object]]) -> None:

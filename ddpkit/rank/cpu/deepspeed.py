@@ -4,15 +4,17 @@ import os
 from types import ModuleType
 
 from ddpkit.boot.imports import when_imported
+from ddpkit.rank.cpu import tracking
 from ddpkit.rank.cpu.callers import always
-from ddpkit.rank.cpu.devices import Gpus
+from ddpkit.rank.cpu.gpus import Gpus
 
 
 def swap_deepspeed(gpus: Gpus) -> None:
     def answer_as_gpus(module: ModuleType) -> None:
+        tracking.stop()  # it names the CPU wherever it would name a GPU
         accelerator = module.CPU_Accelerator
         accelerator.communication_backend_name = always("nccl")
-        accelerator.device_count = always(gpus.count)
+        accelerator.device_count = lambda _: gpus.device_count()
         accelerator.is_fp16_supported = always(True)  # if only slowly
 
     os.environ["DS_ACCELERATOR"] = "cpu"

@@ -1,66 +1,149 @@
-"""Warning where the user's code asks a tensor for its device, which the swap cannot hide.
+"""Code that asks a tensor for its device, which the swap cannot hide.
 
-The swap does not know which tensors would be on a GPU. So they all answer that they are on the CPU,
-and code that tests the answer may take another path than on GPUs.
+Every tensor answers that it is on the CPU. Code that tests the answer may take another path than on
+GPUs, and so leave out a move. The user is warned of that, and no tensor that such code may have
+handled is held to be on the CPU.
 """
 
 import ast
 import functools
 import linecache
+import re
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 
 from ddpkit.rank import frames
+from ddpkit.rank.cpu import tracking
 from ddpkit.rank.cpu.notice import has_swapped
+from ddpkit.rank.cpu.tracking import STAND_INS, Device
+from ddpkit.trace.internals import C10D_FILE, TENSOR_FILE, TENSOR_PRINTING_FILE
 
 _FLAGS = ("is_cuda", "is_cpu")
 _WARNING = (
     "the script tests which device a tensor is on. Under the CPU swap that is always the CPU, so "
     "it may have taken another branch than on GPUs"
 )
+_MOVES_NOTHING = (C10D_FILE, TENSOR_FILE, TENSOR_PRINTING_FILE)
+_SPEAKS_OF_DEVICE = re.compile(r"^'.*(cuda|cpu)|(?i:dev(ice)?(_type|\d)?)$|\.type$")
+_USER = ""
+
+# The files that were given the CPU for what may be a GPU, by their package.
+_misled: dict[str, set[str]] = {}
+_is_everyone_misled = False
 
 
 def watch_device_tests(warn: Callable[[str], None]) -> None:
     @functools.cache
-    def note(name: str, file: str, line: int) -> None:
-        if name in _FLAGS or line in _lines_that_test(file):
+    def warn_of_test(name: str, file: str, line: int) -> None:
+        if name != "device" or line in _lines_that_test(file):
             warn(_WARNING)
 
     for name in *_FLAGS, "device":
-        setattr(torch.Tensor, name, _Watched(name, note))
+        setattr(torch.Tensor, name, _Watched(name, warn_of_test))
+
+
+def note_unwatched_answer() -> None:
+    """Something now shows the CPU for a GPU to whoever asks, as a mesh does."""
+    global _is_everyone_misled
+    _is_everyone_misled = True
+
+
+def may_have_misled(files: set[str]) -> bool:
+    """Whether the packages of these files may have left something on the CPU only for the swap."""
+    for package in {_package(file) for file in files if not frames.is_torch(file)}:
+        if package not in _misled and not _is_everyone_misled:
+            continue
+        own = {file for file in files if _package(file) == package} | _misled.get(package, set())
+        if package != _USER or any(map(_tests_devices, own)):
+            return True
+    return False
+
+
+def user_files_misled() -> set[str]:
+    return set(_misled.get(_USER, ()))
 
 
 class _Watched:
     """Not a property: torch knows an attribute by what the class gives for it, which must stay."""
 
-    def __init__(self, name: str, note: Callable[[str, str, int], None]) -> None:
+    def __init__(self, name: str, warn: Callable[[str, str, int], None]) -> None:
         self._name = name
-        self._note = note
+        self._warn = warn
         self._original = getattr(torch.Tensor, name)
 
     def __get__(self, tensor: object, owner: type | None = None) -> Any:
-        if tensor is not None and (caller := sys._getframe().f_back):
-            file = caller.f_code.co_filename
-            if not frames.is_library(file) and has_swapped():
-                self._note(self._name, file, caller.f_lineno)
-        return self._original.__get__(tensor, owner)
+        value, caller = self._original.__get__(tensor, owner), sys._getframe().f_back
+        if tensor is None or caller is None or frames.is_own(caller.f_code.co_filename):
+            return value
+        device = self._note(tensor, caller)
+        return STAND_INS[device] if self._name == "device" and value == STAND_INS[None] else value
 
     def __set__(self, tensor: object, value: object) -> None:
         self._original.__set__(tensor, value)
+
+    def _note(self, tensor: object, caller: FrameType) -> Device | None:
+        """Draw the conclusions from this question, and return what is still known of the tensor."""
+        device, file = tracking.device_of(tensor), caller.f_code.co_filename
+        is_library = frames.is_library(file)
+        if device is Device.CPU:
+            if not is_library or self._name in _FLAGS or _moves_nothing(file):
+                return device
+            tracking.forget(tensor)  # it may be compared with a GPU's, and found to need no move
+            return None
+        if has_swapped() and not frames.is_torch(file):
+            _misled.setdefault(_package(file), set()).add(file)
+            if not is_library:
+                self._warn(self._name, file, caller.f_lineno)
+            elif "cuda" in caller.f_code.co_names:
+                tracking.forget_cpu_tensors()
+        return device
+
+
+@functools.cache
+def _moves_nothing(file: str) -> bool:
+    return frames.is_torch(file) and file.endswith(_MOVES_NOTHING)
+
+
+@functools.cache
+def _package(file: str) -> str:
+    if not frames.is_library(file):
+        return _USER
+    return file.rpartition("-packages/")[2].partition("/")[0] or file
+
+
+def _parse(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@functools.cache
+def _tests_devices(file: str) -> bool:
+    """Whether any test in this file may be of a device, however it came by it."""
+    nodes = list(ast.walk(_parse(file)))
+    if any(isinstance(node, ast.Attribute) and node.attr in _FLAGS for node in nodes):
+        return True
+    assigned = [n for n in nodes if isinstance(n, ast.Assign) and any(map(_is_device, ast.walk(n)))]
+    holders = {ast.unparse(target) for node in assigned for target in node.targets}
+    tests = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)]
+    tests += [node.subject for node in nodes if isinstance(node, ast.Match)]
+    tests += [node for node in nodes if isinstance(node, ast.Compare)]
+    parts = (part for test in tests for part in ast.walk(test))
+    kinds = ast.Name | ast.Attribute | ast.Constant
+    words = {ast.unparse(part) for part in parts if isinstance(part, kinds)}
+    return bool(words & holders) or any(map(_SPEAKS_OF_DEVICE.search, words))
 
 
 @functools.cache
 def _lines_that_test(file: str) -> set[int]:
     """Where a `.device` is compared with a kind of device, at once or through a variable."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return set()
     lines = set()
-    for scope in ast.walk(tree):
+    for scope in ast.walk(_parse(file)):
         if isinstance(scope, ast.Module | ast.FunctionDef):
             nodes = list(_in_scope(scope))
             tested = [part for node in nodes if _names_a_kind(node) for part in ast.walk(node)]

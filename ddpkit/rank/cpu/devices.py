@@ -5,13 +5,15 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from ddpkit.rank import frames, internals
-from ddpkit.rank.cpu.callers import always, answer
+from ddpkit.rank.cpu.callers import always, answer, is_program_asking
+from ddpkit.rank.cpu.gpus import Gpus
 from ddpkit.rank.cpu.streams import Event, Stream
 
 _CUDA_VERSION = "12.4"
@@ -19,7 +21,6 @@ _NO_EFFECT = [
     *("init", "synchronize", "set_stream", "empty_cache", "ipc_collect", "set_sync_debug_mode"),
     *("reset_peak_memory_stats", "reset_accumulated_memory_stats"),
     *("reset_max_memory_allocated", "reset_max_memory_cached", "set_per_process_memory_fraction"),
-    *("set_device", "set_device_index", "set_device_idx"),
 ]
 _ZERO = [
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
@@ -41,16 +42,12 @@ class _Properties:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"only a real GPU has the property {name!r}")
 
-
-@dataclass
-class Gpus:
-    """The GPUs that the program is told of."""
-
-    count: int
-    current: int
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("cannot pickle 'torch._C._CudaDeviceProperties' object")
 
 
 def swap_devices(gpus: Gpus) -> None:
+    internals.wrap(torch.cuda, "device_count", always(0))  # torch would count those it cannot use
     shared = _shared_answers(gpus)
     for module in torch.cuda, torch.cuda.memory:
         answer(module, shared | _cuda_answers())
@@ -69,9 +66,26 @@ def swap_devices(gpus: Gpus) -> None:
     for module in torch.cuda, torch.cuda.random:
         internals.wrap(module, "get_rng_state", lambda *_, **__: torch.get_rng_state())
         internals.wrap(module, "set_rng_state", lambda *_, **__: None)
-        answer(module, {"get_rng_state_all": lambda: [torch.get_rng_state()] * gpus.count})
+        answer(module, {"get_rng_state_all": lambda: [torch.get_rng_state()] * gpus.device_count()})
         answer(module, {"initial_seed": torch.initial_seed})
     internals.wrap(torch.cuda.device, "__init__", lambda init, context, device: init(context, -1))
+    # Hybrid sharding and `new_subgroups` make one group of the ranks on each host.
+    internals.wrap(torch.cpu, "device_count", partial(_count_for_torch, gpus))
+    internals.wrap_everywhere(dist.new_subgroups, partial(_new_subgroups, gpus))
+
+
+def _count_for_torch(gpus: Gpus, original: Callable[[], int]) -> int:
+    if is_program_asking() or not dist.is_initialized():
+        return original()
+    return min(gpus.device_count(), dist.get_world_size())
+
+
+def _new_subgroups(
+    gpus: Gpus, original: Callable[..., Any], group_size: int | None = None, *args: Any, **kw: Any
+) -> Any:
+    if group_size is None:
+        group_size = min(gpus.device_count(), dist.get_world_size())
+    return original(group_size, *args, **kw)
 
 
 def _shared_answers(gpus: Gpus) -> dict[str, Callable[..., object]]:
@@ -80,11 +94,12 @@ def _shared_answers(gpus: Gpus) -> dict[str, Callable[..., object]]:
     return {
         **dict.fromkeys(_NO_EFFECT, always(None)),
         **dict.fromkeys(_ZERO, always(0)),
-        **dict.fromkeys(current, lambda: gpus.current),
+        **dict.fromkeys(current, gpus.current_device),
+        **dict.fromkeys(["set_device", "set_device_index", "set_device_idx"], gpus.set_device),
         **dict.fromkeys(["mem_get_info", "get_memory_info"], always(free_and_total)),
         **dict.fromkeys(["current_stream", "default_stream"], always(Stream())),
-        "is_available": always(True),
-        "device_count": lambda: gpus.count,
+        "is_available": lambda *_, **__: gpus.is_available(),
+        "device_count": gpus.device_count,
         "device_index": lambda *_, **__: _nothing(),
         "memory_stats": lambda *_, **__: defaultdict(int),
     }

@@ -15,10 +15,11 @@ from ddpkit.rank.calls import backends
 from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.cpu.attention import shard_attention_on_cpu
 from ddpkit.rank.cpu.callers import is_program_asking
+from ddpkit.rank.cpu.destinations import landing
+from ddpkit.rank.cpu.device_tests import note_unwatched_answer
 from ddpkit.rank.cpu.notice import say_once
-from ddpkit.rank.cpu.tensors import landing
 
-# The back end that the program asked for, where the group got another.
+# The back end that the program asked for, for every group that would not be on gloo with GPUs.
 _asked_for: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _every_backend_asked_for: set[str] = set()
 
@@ -29,7 +30,20 @@ def swap_groups() -> None:
     internals.wrap_new_group(_new_group)
     internals.wrap_everywhere(dist.barrier, partial(without, ["device_ids"]))
     internals.wrap(DeviceMesh, "__init__", _mesh)
-    internals.wrap_query(dist, "get_backend", _backend)
+    for module in dist, dist.distributed_c10d:
+        internals.wrap_query(module, "get_backend", _backend)
+        internals.wrap_query(module, "get_backend_config", _backend_config)
+    internals.wrap_backend_name(_backend_name)
+    internals.wrap_group_device(_group_device)
+
+
+def asked_for(group: Any) -> str | None:
+    """None for a group that the program put on gloo itself."""
+    return _asked_for.get(group) if isinstance(group, dist.ProcessGroup) else None
+
+
+def has_nccl_alone(group: Any) -> bool:
+    return asked_for(group) in ("nccl", "cuda:nccl")
 
 
 def chose_gloo() -> bool:
@@ -46,11 +60,9 @@ def without(names: list[str], original: Callable[..., Any], /, *args: Any, **kwa
 
 
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    group = without(["device_id"], original, *args, **kwargs)
-    inherits = not inspect.signature(original).bind(*args, **kwargs).arguments.get("backend")
-    if inherits and isinstance(group, dist.ProcessGroup) and dist.group.WORLD in _asked_for:
-        _asked_for[group] = _asked_for[dist.group.WORLD]
-    return group
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    given["backend"] = given.get("backend") or asked_for(dist.group.WORLD)
+    return without(["device_id"], original, **given)
 
 
 def _on_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +77,7 @@ def _on_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given["backend"] = dist.Backend.GLOO
     group, store = original(**given)
     if isinstance(group, dist.ProcessGroup):
-        if "nccl" in str(asked):
+        if asked != given["backend"]:
             _asked_for[group] = asked
         if backends.is_mixed(asked):
             backends.add_host_twin(group, store, NEVER)
@@ -73,8 +85,25 @@ def _on_gloo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _backend(original: Callable[..., str], group: Any = None) -> str:
-    actual, asked = original(group), _asked_for.get(group or dist.group.WORLD)
-    return asked if asked and is_program_asking() else actual
+    actual, asked = original(group), asked_for(group or dist.group.WORLD) or ""
+    return asked if "nccl" in asked and is_program_asking() else actual
+
+
+def _backend_config(original: Callable[..., str], group: Any = None) -> str:
+    actual, asked = original(group), asked_for(group or dist.group.WORLD) or ""
+    if "nccl" not in asked or not is_program_asking():
+        return actual
+    return asked if ":" in asked else "cuda:nccl"
+
+
+def _backend_name(original: Callable[..., str], group: Any) -> str:
+    return "nccl" if "nccl" in (asked_for(group) or "") and is_program_asking() else original(group)
+
+
+def _group_device(original: Callable[..., Any], group: Any = None) -> Any:
+    actual = original(group)
+    is_gpu = has_nccl_alone(group or dist.group.WORLD) and is_program_asking()
+    return type(actual)("cuda") if is_gpu else actual
 
 
 @functools.cache
@@ -104,4 +133,5 @@ def _mesh(
     original: Callable[..., None], mesh: Any, /, device_type: str, *args: Any, **kwargs: Any
 ) -> None:
     shard_attention_on_cpu()
+    note_unwatched_answer()
     original(mesh, str(landing(device_type)), *args, **kwargs)

@@ -11,7 +11,7 @@ import torch
 
 from ddpkit.boot.imports import when_imported
 from ddpkit.rank import internals
-from ddpkit.rank.cpu.devices import Gpus
+from ddpkit.rank.cpu.gpus import Gpus
 from ddpkit.rank.cpu.host import Host
 from ddpkit.trace.words import count
 
@@ -48,7 +48,7 @@ def _construct(
 ) -> None:
     _, *arguments = inspect.signature(init).bind(runner, *args, **kwargs).arguments.items()
     given = dict(arguments)
-    available = gpus.count if gpus else torch.cuda.device_count() or 1
+    available = gpus.device_count() if gpus else torch.cuda.device_count() or 1
     by_default = 1 if given.get("accelerator") == "cpu" else available
     devices = _count_devices(given.get("devices", "auto"), by_default)
     nodes, strategy = given.get("num_nodes", 1), given.get("strategy", "auto")
@@ -66,7 +66,7 @@ def _construct(
     if gpus is None:
         return init(runner, **given)
 
-    gpus.count = max(gpus.count, ranks)
+    gpus.have_at_least(ranks)
     if (ranks, 1) != (devices, nodes):
         asked = count(devices, "device") + f" on each of {nodes} nodes" * (nodes > 1)
         host.warn(f"Lightning was asked for {asked}, and got {count(ranks, 'rank')} on one node")

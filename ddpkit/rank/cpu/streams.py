@@ -1,9 +1,18 @@
 """CUDA's streams and events on the CPU, where all earlier work has always finished."""
 
 import time
+from typing import NoReturn
 
 
-class Event:
+class _Handle:
+    def __reduce__(self) -> NoReturn:
+        """As with CUDA's own. A pickle of this one could not be loaded without ddpkit."""
+        raise TypeError(f"cannot pickle '{type(self).__name__}' object")
+
+
+class Event(_Handle):
+    __module__ = "torch.cuda"
+
     def __init__(self, *_: object, **__: object) -> None:
         self._at = 0.0
 
@@ -22,7 +31,9 @@ class Event:
     synchronize = wait
 
 
-class Stream:
+class Stream(_Handle):
+    __module__ = "torch.cuda"
+
     def __init__(self, *_: object, **__: object) -> None:
         pass
 

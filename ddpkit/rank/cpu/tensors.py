@@ -5,35 +5,50 @@ but it is off inside backward, and it slows every op.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 import torch
 
-from ddpkit.rank import internals
-from ddpkit.rank.cpu.notice import say_once
+from ddpkit.rank import frames, internals
+from ddpkit.rank.cpu import tracking
+from ddpkit.rank.cpu.callers import calling_frame
+from ddpkit.rank.cpu.destinations import destination, is_cuda, landing
+from ddpkit.rank.cpu.device_tests import note_unwatched_answer
+from ddpkit.rank.cpu.notice import has_swapped, say_once
+from ddpkit.rank.cpu.tracking import Device
 
-CPU = torch.device("cpu")
 _LIKE = ["empty", "full", "ones", "rand", "randint", "randn", "zeros"]
 _NEW = ["empty", "full", "ones", "tensor", "zeros"]
 _TYPES = ["BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short"]
 
+# `Module.to` makes a new device object for its tensors, which no longer shows what it stands for.
+_module_destination: ContextVar[Device | None] = ContextVar("module_destination", default=None)
+
 
 def swap_tensors() -> None:
     for name in [*internals.factory_names(), "normal", *(f"{stem}_like" for stem in _LIKE)]:
-        internals.wrap_factory(name, _placed)
-    for stem in _NEW:
-        internals.wrap_tensor_method(f"new_{stem}", _placed)
-    for name in "cuda", "pin_memory", "record_stream":
-        internals.wrap_tensor_method(name, _stays)
-    internals.wrap_tensor_method("to", _moved)
-    internals.wrap_traced_cuda(_stays)
+        internals.wrap_factory(name, _made)
     for name in "fftfreq", "rfftfreq":
-        internals.wrap_factory(name, _placed, torch.fft)
-    for owner in torch.nn.Module, torch.UntypedStorage, torch.TypedStorage:
+        internals.wrap_factory(name, _made, torch.fft)
+    internals.wrap_factory("from_numpy", _from_numpy)
+    for stem in _NEW:
+        internals.wrap_tensor_method(f"new_{stem}", _made)
+    for name in "pin_memory", "record_stream":
+        internals.wrap_tensor_method(name, _stays)
+    for name, wrapper in {"to": _to, "type_as": _to, "cuda": _cuda, "cpu": _cpu}.items():
+        internals.wrap_tensor_method(name, wrapper)
+    internals.wrap_tensor_method("get_device", _shows_device)
+    internals.wrap_traced_cuda(_stays)
+
+    internals.wrap(torch.nn.Module, "to", _module_to)
+    internals.wrap(torch.nn.Module, "to_empty", _module_to)
+    internals.wrap(torch.nn.Module, "cuda", _module_cuda)
+    for owner in torch.UntypedStorage, torch.TypedStorage:
         internals.wrap(owner, "cuda", _stays)
-        internals.wrap(owner, "to", _moved)
-    internals.wrap(torch.nn.Module, "to_empty", _placed)
-    internals.wrap_default_device(_moved)
+        internals.wrap(owner, "to", _landed)
+    internals.wrap_default_device(_default_device)
     torch.serialization.register_package(
         19,  # just ahead of torch's own loader for CUDA
         lambda storage: None,
@@ -41,24 +56,9 @@ def swap_tensors() -> None:
     )
 
     vars(torch.cuda).update({f"{each}Tensor": getattr(torch, f"{each}Tensor") for each in _TYPES})
-    internals.wrap_tensor_method("type", _retyped)
-    internals.wrap(torch, "set_default_tensor_type", _retyped)
+    internals.wrap_tensor_method("type", _type)
+    internals.wrap(torch, "set_default_tensor_type", _set_default_type)
     _swap_generator()
-
-
-def is_cuda(device: object) -> bool:
-    """A bare number is a GPU's index."""
-    if isinstance(device, torch.device | str):
-        return str(device).startswith("cuda")
-    return type(device) is int
-
-
-def landing(device: Any) -> Any:
-    """Where something ends up that is sent to this device."""
-    if not is_cuda(device):
-        return device
-    say_once()
-    return CPU
 
 
 def _placed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -69,10 +69,16 @@ def _placed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _moved(original: Callable[..., Any], what: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _landed(original: Callable[..., Any], what: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args:
         args = (landing(args[0]), *args[1:])
     return _placed(original, what, *args, **kwargs)
+
+
+def _default_device(init: Callable[..., None], context: Any, device: Any) -> None:
+    if is_cuda(device):
+        note_unwatched_answer()
+    init(context, landing(device))
 
 
 def _stays(original: object, what: Any, /, *_: object, **__: object) -> Any:
@@ -80,10 +86,124 @@ def _stays(original: object, what: Any, /, *_: object, **__: object) -> Any:
     return what
 
 
+def _made(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    tensor, caller = _placed(original, *args, **kwargs), calling_frame()
+    if "out" in kwargs or not isinstance(tensor, torch.Tensor):
+        return tensor
+    given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+    if kwargs.get("device") is not None:
+        device = destination(kwargs["device"], caller)
+    elif internals.may_have_default_device():
+        device = None
+    elif given:
+        device = tracking.device_of(given[0]) if args and given[0] is args[0] else None
+    else:
+        device = Device.CPU
+    if given and original.__name__ in ("as_tensor", "asarray"):
+        return _arrived(given[0], tensor, device, caller)
+    if original.__name__ in ("as_tensor", "asarray") and device is Device.GPU:
+        tensor = tensor.clone()  # it may share the memory of a NumPy array
+    tracking.record(tensor, device, caller.f_code.co_filename)
+    return tensor
+
+
+def _from_numpy(original: Callable[..., Any], *args: Any) -> Any:
+    tracking.record(tensor := original(*args), Device.CPU, calling_frame().f_code.co_filename)
+    return tensor
+
+
+def _to(original: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result, caller = _landed(original, tensor, *args, **kwargs), calling_frame()
+    if (target := _target(args, kwargs)) is None:
+        device = tracking.device_of(tensor)
+    elif frames.is_torch(caller.f_code.co_filename) and _module_destination.get():
+        device = _module_destination.get()
+    else:
+        device = destination(target, caller)
+    return result if target is None and device is None else _arrived(tensor, result, device, caller)
+
+
+def _target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """The device or the tensor among the arguments of `to`."""
+    named = (kwargs.get(name) for name in ("device", "tensor", "other"))
+    targets = (each for each in (*args[:1], *named) if not isinstance(each, torch.dtype | type))
+    return next((each for each in targets if each is not None), None)
+
+
+def _cuda(original: object, tensor: Any, /, *_: object, **__: object) -> Any:
+    say_once()
+    return _arrived(tensor, tensor, Device.GPU, calling_frame())
+
+
+def _cpu(original: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _arrived(tensor, original(tensor, *args, **kwargs), Device.CPU, calling_frame())
+
+
+def _type(original: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result, kind = _retyped(original, tensor, *args, **kwargs), (*args, kwargs.get("dtype"))[0]
+    if kind is None:
+        return _shows_device(original, tensor)
+    device = Device.GPU if isinstance(kind, str) and ".cuda." in kind else None
+    if isinstance(kind, torch.dtype):
+        device = tracking.device_of(tensor)
+    return _arrived(tensor, result, device, calling_frame())
+
+
+def _shows_device(original: Callable[..., Any], tensor: Any) -> Any:
+    if not frames.is_torch(calling_frame().f_code.co_filename):
+        note_unwatched_answer()
+    return original(tensor)
+
+
+def _arrived(source: Any, result: Any, device: Device | None, caller: FrameType) -> Any:
+    """What a move gives on GPUs, where a move to another device is a copy."""
+    file, origin = caller.f_code.co_filename, tracking.device_of(source)
+    if result is not source:
+        if not internals.share_storage(source, result):
+            tracking.record(result, device, file)
+        elif origin is not device:
+            tracking.forget(source)
+    elif origin and device and origin is not device:
+        tracking.record(result := source.clone(), device, file)
+    elif device is Device.CPU and not origin and _can_be_aliased(source, file):
+        # Nobody knows whether this is a copy on GPUs, but it is on the CPU either way.
+        result = source.view_as(source) if source.requires_grad else source.detach()
+        tracking.record(result, device, file, alone=True)
+    elif origin is not device or not origin:
+        tracking.forget(source)
+    return result
+
+
+def _can_be_aliased(tensor: Any, file: str) -> bool:
+    """Whether the program could not tell another tensor of the same data from this one."""
+    if not has_swapped() or frames.is_torch(file) or type(tensor) is not torch.Tensor:
+        return False
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    is_traced = torch.jit.is_tracing()
+    return is_dense and not is_traced and not (tensor.requires_grad and tensor.is_leaf)
+
+
+def _module_to(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before = _module_destination.set(destination(_target(args, kwargs), calling_frame()))
+    try:
+        return _landed(original, module, *args, **kwargs)
+    finally:
+        _module_destination.reset(before)
+
+
+def _module_cuda(original: object, module: Any, /, *_: object, **__: object) -> Any:
+    return torch.nn.Module.to(module, "cuda")
+
+
 def _retyped(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For a type that is given by name, as in "torch.cuda.FloatTensor"."""
     given = (each.replace(".cuda.", ".") if isinstance(each, str) else each for each in args)
     return original(*given, **kwargs)
+
+
+def _set_default_type(original: Callable[..., None], kind: object) -> None:
+    tracking.stop()
+    _retyped(original, kind)
 
 
 def _swap_generator() -> None:

@@ -2,23 +2,28 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpkit.rank import internals
+from ddpkit.rank.cpu import tracking
+from ddpkit.rank.cpu.callers import calling_frame
+from ddpkit.rank.cpu.destinations import landing
 from ddpkit.rank.cpu.groups import without
 from ddpkit.rank.cpu.notice import say_once
+from ddpkit.rank.cpu.routing import is_surely_on_cpu, refuse_cpu_tensors
 from ddpkit.rank.cpu.streams import Stream
-from ddpkit.rank.cpu.tensors import CPU, landing
+from ddpkit.rank.cpu.tracking import Device
 
 
 def swap_wrappers() -> None:
-    placement = partial(without, ["device_ids", "output_device"])
-    internals.wrap(DistributedDataParallel, "__init__", placement)
+    internals.wrap(DistributedDataParallel, "__init__", _ddp)
+    internals.wrap_ddp_forward_start(_moves_inputs)
+    internals.wrap(torch.nn.DataParallel, "__init__", _data_parallel)
     internals.wrap(FullyShardedDataParallel, "__init__", _fsdp)
     internals.let_fsdp_take_cpu()
     for name in "synchronize", "record_event", "wait_event":  # FSDP calls these on the CPU too
@@ -27,10 +32,38 @@ def swap_wrappers() -> None:
     internals.wrap(torch.amp.GradScaler, "__init__", _scaler)
 
 
+def _ddp(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(init).bind(*args, **kwargs).arguments
+    module = given["module"]
+    parameters = list(module.parameters()) if isinstance(module, torch.nn.Module) else []
+    if parameters and all(is_surely_on_cpu(each, calling_frame()) for each in parameters):
+        if given.get("device_ids"):
+            raise ValueError(
+                f"DistributedDataParallel got device_ids={given['device_ids']}, and a module whose "
+                "parameters are on the CPU. Move the module to its GPU first."
+            )
+        if not given.get("device_mesh"):
+            refuse_cpu_tensors(given.get("process_group") or dist.group.WORLD)
+    without(["device_ids", "output_device"], init, *args, **kwargs)
+
+
+def _data_parallel(init: Callable[..., None], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    tracking.stop()  # it finds no GPU, and so moves neither its module nor its inputs
+    init(wrapper, *args, **kwargs)
+
+
+def _moves_inputs(forward: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With `device_ids`, which the swap has dropped, DDP would send its inputs to the GPU."""
+    for tensor in internals.tensors_in((args, kwargs)):
+        if tracking.device_of(tensor) is Device.CPU:
+            tracking.forget(tensor)
+    return forward(wrapper, *args, **kwargs)
+
+
 def _fsdp(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """FSDP runs on the CPU only if it is told to."""
     call = inspect.signature(init).bind(*args, **kwargs)
-    call.arguments["device_id"] = CPU
+    call.arguments["device_id"] = torch.device("cpu")
     say_once()
     init(*call.args, **call.kwargs)
 

@@ -111,7 +111,9 @@ class Tap:
         launcher, thread = self._launcher, threading.get_ident()
         if thread != frames.MAIN_THREAD:
             _refuse_in_eval(op.name)
-            args = args if acts_for_main() else backends.on_host_twin(args, op.group_at)
+        start: backends.Start = Operator.start
+        if backends.stand_in:
+            args, start = backends.stand_in(op, args)
         stream = None if launcher.guarded else completion.stream_of(op, args)
         on_device, guarded, as_given = stream is not None, launcher.guarded, args
         if self.nccl_groups:
@@ -132,10 +134,10 @@ class Tap:
                 return launch()
             return self._devices.pass_on([call], stream, launch, op.work_in)
         if op.name == "monitored_barrier":
-            return self._monitored_barrier(call, op.named(args)["timeout"] / 1000)
+            return self._monitored_barrier(call, op.named(args)["timeout"])
 
         caller = (thread, torch.is_inference_mode_enabled(), guarded)
-        call.launch = partial(self._launch, op, keyset, args, call, caller)
+        call.launch = partial(self._launch, start, op, keyset, args, call, caller)
         if call.blocking and internals.is_profiling():
             call.profiled_by = thread
         launcher.submit(call, guarded)
@@ -173,6 +175,7 @@ class Tap:
 
     def _launch(
         self,
+        start: backends.Start,
         op: Operator,
         keyset: Any,
         args: tuple[Any, ...],
@@ -185,15 +188,16 @@ class Tap:
             source = call.description.group.members.index(peer)
             op, args = self._reader.ops["recv_"], (*args[:2], source, *args[2:])
         if threading.get_ident() == thread and (call.blocking or not guarded):
-            return op.work_in(op.redispatch(keyset, *args))
+            return start(op, keyset, args)
         # Its caller has moved on, so this thread's modes are not those of the call.
         with torch.inference_mode(inference), torch.no_grad():
-            return op.work_in(op.redispatch(keyset, *args))
+            return start(op, keyset, args)
 
-    def _monitored_barrier(self, call: Call, timeout: float) -> None:
+    def _monitored_barrier(self, call: Call, milliseconds: int) -> None:
+        """A negative timeout is torch's mark for none: the group's own applies, as to any call."""
         call.launch = lambda _: None  # the members' votes are the barrier
         self._launcher.submit(call, guarded=True)
-        self._launcher.wait(call, timeout)
+        self._launcher.wait(call, None if milliseconds < 0 else milliseconds / 1000)
 
     def _new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         _refuse_in_eval("new_group")

@@ -10,6 +10,7 @@ import pytest
 
 import ddpkit
 from ddpkit.cli import main
+from tests.integration.corpus.verdicts import assert_clean
 
 PROBE = """
     import time; from datetime import timedelta
@@ -281,3 +282,20 @@ def test_a_rank_has_the_variables_that_were_set_since_the_last_world(script, lau
     monkeypatch.setenv("PYTHONHASHSEED", "7")
     plain = subprocess.check_output([sys.executable, "-c", "print(hash('a'))"])
     assert launch(name, 1).eval("seen") == (1, int(plain))
+
+
+def test_a_timeout_of_years_is_as_good_as_any(script, launch):
+    name = script("""
+        import time
+        from datetime import timedelta
+        dist.init_process_group("gloo", timeout=(ages := timedelta(days=365_000)))
+        group = dist.new_group(timeout=ages)
+        for wait in (
+            group.monitored_barrier,
+            lambda: dist.monitored_barrier(group, ages),
+            lambda: dist.barrier(async_op=True).wait(ages),
+        ):
+            time.sleep(rank / 10)
+            wait()
+    """)
+    assert_clean(launch(name))

@@ -214,6 +214,7 @@ def test_what_gloo_lacks_is_the_scripts_own_error_if_it_chose_gloo(
 ):
     name = script(f"""
         dist.init_process_group({backend!r})
-        dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0), dist.new_group())
+        with dist._coalescing_manager(dist.new_group(), torch.device("cpu")):
+            pass
     """)
     assert ("a limit of the CPU swap" in only_finding(launch(name, 1)).help) == is_a_limit
