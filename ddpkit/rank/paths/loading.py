@@ -1,10 +1,10 @@
 """Compiling the user's code: with probes, and with its text kept as it was at that moment."""
 
 import ast
+import builtins
 import importlib.util
 import linecache
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 from typing import Any
@@ -13,15 +13,13 @@ from zlib import crc32
 import torch
 
 from ddpkit.rank import frames, internals
-from ddpkit.rank.paths import probes
+from ddpkit.rank.paths import exporting, originals, probes
+from ddpkit.rank.paths.originals import nested
 from ddpkit.rank.paths.rewrite import PROBES, QUIET, with_probes
 from ddpkit.rank.status import Status
 from ddpkit.wire.messages import Loaded
 
-# numba compiles bytecode, and would choke on a probe.
-_READS_BYTECODE = re.compile(r"^\s*(?:import|from) numba\b", re.MULTILINE)
-
-PROBE_GLOBALS = {name: vars(probes)[name] for name in (PROBES, QUIET)}
+PROBE_GLOBALS: dict[str, object] = {PROBES: probes, QUIET: probes.is_quiet}
 
 
 def hide_probes_from_compiler() -> None:
@@ -29,9 +27,7 @@ def hide_probes_from_compiler() -> None:
 
     # Not a def of this module, because the compiler has been told to skip all of ddpkit's code.
     always_quiet = eval(compile("lambda key: True", "<quiet probe>", "eval"), {"__name__": "probe"})
-    torch.compiler.substitute_in_graph(PROBE_GLOBALS[QUIET], skip_signature_check=True)(
-        always_quiet
-    )
+    torch.compiler.substitute_in_graph(probes.is_quiet, skip_signature_check=True)(always_quiet)
 
 
 class Loader:
@@ -42,11 +38,17 @@ class Loader:
         self._find_causes = find_causes
         self._loaded: dict[str, tuple[str, list[CodeType]]] = {}  # by file
         internals.wrap(SourceFileLoader, "get_code", self._get_code)
+        if find_causes:
+            vars(builtins).update(PROBE_GLOBALS)  # so that the user's modules hold nothing new
+            exporting.keep_probes_from_leaving()
 
     def rewritten(self, tree: ast.Module, file: str, text: str) -> ast.Module:
-        if not self._find_causes or _READS_BYTECODE.search(text):
+        """`text` is the Python that the tree was parsed from."""
+        if not self._find_causes:
             return tree
-        return with_probes(tree, f"p{crc32(ascii((file, text)).encode()):x}")
+        prefix = f"p{crc32(ascii((file, text)).encode()):08x}"
+        originals.remember(file, prefix, text)
+        return with_probes(tree, prefix)
 
     def compile_file(self, file: str, source: bytes) -> CodeType:
         text = importlib.util.decode_source(source)
@@ -55,7 +57,7 @@ class Loader:
         if earlier_text != text:  # functions of the earlier text may well live on
             self._tell(frames.mark_as_outdated(file, codes), earlier_text)
             codes = []
-        self._loaded[file] = (text, [*codes, *_nested(code)])
+        self._loaded[file] = (text, [*codes, *nested(code)])
         self._tell(file, text)
         return code
 
@@ -64,13 +66,13 @@ class Loader:
         file = code.co_filename
         text = "" if frames.is_library(file) else "".join(linecache.getlines(file))
         try:
-            plain = list(_nested(compile(text, file, "exec", dont_inherit=True)))
+            plain = list(nested(compile(text, file, "exec", dont_inherit=True)))
         except (SyntaxError, ValueError):
             return code
         alike = [each for each in plain if _place(each) == _place(code)]
         if len(alike) != 1 or _shape(alike[0]) != _shape(code):  # the file has changed since
             return code
-        rewritten = _nested(self._compile(file, text))
+        rewritten = nested(self._compile(file, text))
         return next(each for each in rewritten if _place(each) == _place(code))
 
     def _compile(self, file: str, text: str) -> CodeType:
@@ -92,13 +94,6 @@ class Loader:
             self._status.tell(Loaded(file, text))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 def _place(code: CodeType) -> tuple[str, int]:
     return code.co_name, code.co_firstlineno
 
@@ -106,7 +101,7 @@ def _place(code: CodeType) -> tuple[str, int]:
 def _shape(code: CodeType) -> list[object]:
     """What two compilations of one function share, even if one saw only a part of the file."""
     shape: list[object] = []
-    for each in _nested(code):
+    for each in nested(code):
         constants = {repr(value) for value in each.co_consts if not isinstance(value, CodeType)}
         lines = {line for *_, line in each.co_lines()}
         shape += each.co_names, each.co_varnames, each.co_freevars, constants, lines

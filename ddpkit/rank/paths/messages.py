@@ -18,7 +18,7 @@ from ddpkit.trace.texts import in_words
 _LONGEST = 200
 _MOST_LINES = 10  # of one statement
 _LEFT_OUT = "…"
-_RAISE = dis.opmap["RAISE_VARARGS"]
+_RAISE = bytes([dis.opmap["RAISE_VARARGS"]])
 _arguments_of: Callable[[BaseException], tuple[object, ...]] = vars(BaseException)["args"].__get__
 
 _PART = re.compile(r"""\S*?(?<!\w)(['"]).*?(?:\1(?!\w)\S*|$)|\S+""")  # a quotation stays whole
@@ -62,7 +62,7 @@ def _without_variables(message: str, trusted: set[str], is_native: bool) -> str:
 
 def _is_native(kind: type, innermost: TracebackType) -> bool:
     """Whether C code worded the message. That of a KeyError or of an exit is only passed on."""
-    by_statement = innermost.tb_frame.f_code.co_code[innermost.tb_lasti] == _RAISE
+    by_statement = innermost.tb_frame.f_code.co_code.startswith(_RAISE, innermost.tb_lasti)
     return not by_statement and not issubclass(kind, (KeyError, SystemExit, StopIteration))
 
 

@@ -4,9 +4,11 @@ Its state is the module's, because rewritten code reaches it by name. A probe's 
 tuple of constants: its key, its line and column, how to read its operands, and any details.
 """
 
+import functools
 import sys
 import threading
 from collections import Counter, deque
+from collections.abc import Callable
 from traceback import walk_tb
 from types import FrameType
 from typing import Any, TypeVar
@@ -27,15 +29,8 @@ _PASSES = 1024
 _MOST_DECISIONS = 1000  # on one path; the latest are kept
 _FALSE = ("False", "None", "0")
 
-
-class _QuietProbes(dict[str, bool]):
-    def __reduce__(self) -> str:
-        return "_quiet"  # by name, or the hash of a pickled function would vary by rank
-
-
-_quiet = _QuietProbes()
-__ddpkit_quiet__ = _quiet.get
-__ddpkit_probes__ = sys.modules[__name__]
+_quiet: dict[str, bool] = {}
+is_quiet = _quiet.get
 
 _decisions: deque[Fields] = deque(maxlen=_MOST_DECISIONS)
 _reports: dict[str, int] = {}  # on this path, by probe
@@ -45,29 +40,62 @@ _loops: dict[str, Loop] = {}
 _counts: Counter[str] = Counter()
 
 
-def branch(spec: Spec, *variables: object) -> None:
-    if _admit(spec[0]):
-        _decide("branch", spec, spec[4], variables)
+def _probe(report: Callable[..., None]) -> Callable[..., None]:
+    """`report` gets the user's frame too. A stack with no room for it costs only the record."""
+
+    @functools.wraps(report)
+    def probe(spec: Spec, *variables: object) -> None:
+        try:
+            if _admit(spec[0]):
+                report(sys._getframe(1), spec, *variables)
+        except RecursionError:
+            _quiet[spec[0]] = True
+
+    return probe
 
 
-def flag(spec: Spec, *variables: object) -> None:
-    if _admit(spec[0]) and variables and (value := values.read(variables[0], spec[3][0][1])):
-        _decide("flag", spec, int(value in _FALSE), variables)
+@_probe
+def branch(frame: FrameType, spec: Spec, *variables: object) -> None:
+    _decide("branch", frame, spec, spec[4], variables)
 
 
-def caught(spec: Spec) -> None:
-    if _admit(spec[0]):
-        _decide("caught", spec, spec[4], raised=_in_flight())
+@_probe
+def flag(frame: FrameType, spec: Spec, *variables: object) -> None:
+    if variables and (value := values.read(variables[0], spec[3][0][1])):
+        _decide("flag", frame, spec, int(value in _FALSE), variables)
+
+
+@_probe
+def caught(frame: FrameType, spec: Spec) -> None:
+    _decide("caught", frame, spec, spec[4], raised=_in_flight())
+
+
+@_probe
+def loop_test(frame: FrameType, spec: Spec, *variables: object) -> None:
+    if loop := _loops.get(spec[5]):
+        _decide("branch", frame, spec, spec[4], variables, loop)
+
+
+@_probe
+def loop_end(frame: FrameType, spec: Spec) -> None:
+    if loop := _loops.get(spec[4]):
+        loop.running = False
+        passes = loop.length if loop.number is None else loop.number
+        _append("loop end", locate(frame, spec[1], loop), spec[2], 0, number=passes)
 
 
 def start(spec: Spec, iterable: T | None = None) -> T | None:
     key, line, _, _, name, first, last = spec
-    if _admit_pass(key, name):
-        if name not in _loops:
-            _loops[name] = locations.add_loop(sys._getframe(1), line, range(first, last + 1))
-        loop = _loops[name]
-        loop.running, loop.number, loop.value = True, None if key in _quiet else 0, None
-        loop.length = values.length_of(iterable)
+    try:
+        if _admit_pass(key, name):
+            if name not in _loops:
+                _loops[name] = locations.add_loop(sys._getframe(1), line, range(first, last + 1))
+            loop = _loops[name]
+            loop.running, loop.number = True, None if key in _quiet else 0
+            loop.value = loop.length = None
+            loop.length = values.length_of(iterable)
+    except RecursionError:
+        _quiet[key] = True
     return iterable
 
 
@@ -82,18 +110,6 @@ def step(spec: Spec, variable: object = None) -> None:
             loop.value = variable if type(variable) is int or is_short else None
         if spec[0] in _quiet:
             loop.number = loop.value = None
-
-
-def loop_test(spec: Spec, *variables: object) -> None:
-    if _admit(spec[0]) and (loop := _loops.get(spec[5])):
-        _decide("branch", spec, spec[4], variables, loop)
-
-
-def loop_end(spec: Spec) -> None:
-    if _admit(spec[0]) and (loop := _loops.get(spec[4])):
-        passes = loop.length if loop.number is None else loop.number
-        _append("loop end", locate(sys._getframe(1), spec[1], loop), spec[2], 0, number=passes)
-        loop.running = False
 
 
 def backward(iteration: int, synced: bool, unused: tuple[str, ...]) -> None:
@@ -158,13 +174,14 @@ def _admit_pass(key: str, loop: str) -> bool:
 
 def _decide(
     kind: DecisionKind,
+    frame: FrameType,
     spec: Spec,
     arm: int,
     variables: tuple[object, ...] = (),
     loop: Loop | None = None,
     raised: Fields | None = None,
 ) -> None:
-    frame, (_, line, column, readers) = sys._getframe(2), spec[:4]
+    _, line, column, readers = spec[:4]
     seen = [
         (text, words)
         for (text, steps, literals), variable in zip(readers, variables, strict=False)

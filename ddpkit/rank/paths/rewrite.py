@@ -9,12 +9,13 @@ A probe is a call that stands behind a test, on the line of the branch that it r
                                     if not quiet("other key"): probes.branch(other_spec, bad)
 
 The test is one call into C, and a probe goes quiet when it is busy, so hot code pays little.
-torch.compile takes every probe for quiet. No line moves, and no local variable is added.
+torch.compile takes every probe for quiet. No line moves, and no variable is added.
 """
 
 import ast
 import copy
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -23,8 +24,7 @@ from ddpkit.trace.syntax import FLAG, as_if, is_suppress, wrapped_iterable
 
 N = TypeVar("N", bound=ast.AST)
 
-QUIET, PROBES = "__ddpkit_quiet__", "__ddpkit_probes__"
-_IMPORT = f"from ddpkit.rank.paths.probes import {PROBES}, {QUIET}"
+QUIET, PROBES = "__ddpkit_quiet__", "__ddpkit_probes__"  # a rank has them as builtins
 
 # Calls that never lead to a collective. Code that makes no others needs no probe.
 _INERT = re.compile(
@@ -36,30 +36,39 @@ _FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 
 def with_probes(tree: ast.Module, prefix: str) -> ast.Module:
     """The tree, changed in place. `prefix` tells this text's probes from all others."""
-    rewriter = _Rewriter(prefix, Literals(tree))
-    rewriter.visit(tree)
-    if rewriter.probes:
-        first = next(index for index, node in enumerate(tree.body) if not _must_be_first(node))
-        tree.body.insert(first, _at(ast.parse(_IMPORT).body[0], tree.body[first]))
+    _Rewriter(prefix, tree).visit(tree)
     return ast.fix_missing_locations(tree)
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, prefix: str, literals: Literals) -> None:
-        self.probes = 0
+    def __init__(self, prefix: str, tree: ast.Module) -> None:
+        self._keys = 0
         self._prefix = prefix
-        self._literals = literals
+        self._literals = Literals(tree)
+        self._lambdas = Counter(n.lineno for n in ast.walk(tree) if isinstance(n, ast.Lambda))
+        self._in_subclass = False  # whose metaclass may watch each name that its body looks up
         self._in_forward = False  # where any branch can leave a parameter unused
         self._loop_matters = False  # so a break or a continue does
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
-        outer = self._in_forward, self._loop_matters
-        self._in_forward, self._loop_matters = node.name == "forward", False
+        outer = self._in_forward, self._loop_matters, self._in_subclass
+        self._in_forward = node.name == "forward"
+        self._loop_matters = self._in_subclass = False
         node.body = self._block(node.body)  # its annotations may be read as text
-        self._in_forward, self._loop_matters = outer
+        self._in_forward, self._loop_matters, self._in_subclass = outer
         return node
 
     visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        outer, self._in_subclass = self._in_subclass, bool(node.bases or node.keywords)
+        node.body = self._block(node.body)
+        self._in_subclass = outer
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        """A pickle needs its original code, which is found by the line."""
+        return self.generic_visit(node) if self._lambdas[node.lineno] == 1 else node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         node.value = node.value and self.visit(node.value)
@@ -82,10 +91,12 @@ class _Rewriter(ast.NodeTransformer):
         operands = operands_of(node.test, certain=True)
         self.generic_visit(node)
         if matters:
-            node.body, node.orelse = (
-                _item([self._expression(node, "branch", (arm,), operands), value], 1, value)
-                for arm, value in enumerate([node.body, node.orelse])
+            if_so, if_not = (
+                _at(self._expression(node, "branch", (arm,), operands), node.test) for arm in (0, 1)
             )
+            holds = ast.BoolOp(ast.And(), [node.test, _at(ast.UnaryOp(ast.Not(), if_so), if_so)])
+            node.test = ast.BoolOp(ast.Or(), [ast.copy_location(holds, node.test), if_not])
+            ast.copy_location(node.test, holds)
         return node
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
@@ -131,7 +142,7 @@ class _Rewriter(ast.NodeTransformer):
         first.iter = self._measured(node, first.iter, loop)
         step = self._expression(node, "step", loop, _variable(first.target))
         first.ifs.insert(0, ast.UnaryOp(ast.Not(), step))
-        return _item([node, self._expression(node, "loop_end", loop)], 0, node)
+        return _before(self._expression(node, "loop_end", loop), node)
 
     visit_SetComp = visit_DictComp = visit_ListComp
 
@@ -153,7 +164,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> Any:
         match node.targets:
-            case [ast.Attribute(attr=name) as flag] if FLAG.fullmatch(name):
+            case [ast.Attribute(attr=name) as flag] if (
+                FLAG.fullmatch(name) and not self._in_subclass
+            ):
                 operands = [*operands_of(flag)[:1], *operands_of(node.value)]
                 return [self.generic_visit(node), self._statement(node, "flag", (), operands)]
         return self.generic_visit(node)
@@ -173,6 +186,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def _matters(self, nodes: Iterable[ast.AST]) -> bool:
         """Whether running this code, or not running it, can change which calls a rank makes."""
+        if self._in_subclass:
+            return False
         if self._in_forward:
             return True
         for node in _executed(nodes):
@@ -239,8 +254,8 @@ class _Rewriter(ast.NodeTransformer):
         return _at(ast.UnaryOp(ast.Not(), is_quiet), node), _at(call, node)
 
     def _key(self) -> str:
-        self.probes += 1
-        return f"{self._prefix}_{self.probes}"
+        self._keys += 1
+        return f"{self._prefix}_{self._keys}"
 
 
 def _executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -252,10 +267,10 @@ def _executed(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
-def _item(expressions: list[ast.expr], index: int, place: ast.AST) -> ast.expr:
-    """An expression that evaluates all of these, and has the value of one."""
-    chosen = ast.Subscript(ast.Tuple(expressions, ast.Load()), ast.Constant(index), ast.Load())
-    return ast.copy_location(chosen, place)
+def _before(probe: ast.expr, value: ast.expr) -> ast.expr:
+    """The value, evaluated before the probe."""
+    first = ast.Subscript(ast.Tuple([value, probe], ast.Load()), ast.Constant(0), ast.Load())
+    return ast.copy_location(first, value)
 
 
 def _dotted(node: ast.expr) -> str:
@@ -277,13 +292,6 @@ def _is_irrefutable(pattern: ast.pattern | None) -> bool:
     return pattern is None or (
         isinstance(pattern, ast.MatchAs) and _is_irrefutable(pattern.pattern)
     )
-
-
-def _must_be_first(node: ast.stmt) -> bool:
-    match node:
-        case ast.ImportFrom("__future__") | ast.Expr(ast.Constant()):
-            return True
-    return False
 
 
 def _at(new: N, old: Any) -> N:

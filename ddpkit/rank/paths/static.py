@@ -48,10 +48,7 @@ def attribute(owner: object, name: str) -> object:
         return MISSING
     found = member(kind, name)
     if type(found) is MemberDescriptorType:  # a slot
-        try:
-            return found.__get__(owner)
-        except AttributeError:
-            return MISSING
+        return _stored(found, owner)
     if _is_descriptor(found):
         return MISSING
     if issubclass(kind, type):
@@ -59,16 +56,24 @@ def attribute(owner: object, name: str) -> object:
         return MISSING if _is_descriptor(own) else own
     namespace = member(kind, "__dict__")
     if type(namespace) is GetSetDescriptorType or type(namespace) is MemberDescriptorType:
-        return dict.get(namespace.__get__(owner), name, found)
+        stored = _stored(namespace, owner)
+        return dict.get(stored, name, found) if issubclass(type(stored), dict) else MISSING
     return found if namespace is MISSING else MISSING
 
 
 def item(mapping: dict[Any, object], key: int | str) -> object:
     """`mapping[key]`. A lookup by hash would call the `__eq__` of a key that collides."""
-    for each, value in islice(mapping.items(), _MOST_KEYS):
+    for each, value in list(islice(mapping.items(), _MOST_KEYS)):  # another thread may change it
         if type(each) is type(key) and each == key:
             return value
     return MISSING
+
+
+def _stored(descriptor: GetSetDescriptorType | MemberDescriptorType, owner: object) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except (AttributeError, TypeError):  # an empty slot, or one copied from another class
+        return MISSING
 
 
 def _is_descriptor(value: object) -> bool:

@@ -139,12 +139,12 @@ class Cells:
         return value, frames.last_line(function)
 
     def _execute(self, source: str, file: str) -> tuple[object, Site | None]:
-        tree = ast.parse(magics.as_python(source), file)
+        tree = ast.parse(python := magics.as_python(source), file)
         last = tree.body[-1] if tree.body else None
         expression = None
         if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
             tree.body[-1] = ast.copy_location(ast.Return(last.value), last)  # it keeps its value
-        tree = self._loader.rewritten(tree, file, source)
+        tree = self._loader.rewritten(tree, file, python)
         if tree.body and isinstance(shown := tree.body[-1], ast.Return) and shown.value:
             tree.body.pop()
             expression = compile(ast.Expression(shown.value), file, "eval")

@@ -1,5 +1,9 @@
 """Recording the branches changes nothing that the program or its tools can see."""
 
+import shutil
+from pathlib import Path
+
+import cloudpickle
 import psutil
 
 from tests.helpers import states
@@ -134,6 +138,38 @@ def test_reading_a_value_runs_no_code_of_the_users(two):
 def test_a_pickled_function_runs_where_there_is_no_rank(two):
     world = run(two, "def sign(n):\n    return str.lower('A') if n > 0 else str.upper('b')")
     assert world.eval("sign")(1) == "a"
+
+
+STORED = """
+    import cloudpickle, marshal, math
+    from stored import cloudpickle as vendored
+    def schedule(step):
+        if step < 10:
+            return warm(step)
+        return math.cos(step)
+    warm = lambda step: math.sqrt(step) if step else math.exp(step)
+    pair = lambda: warm(1) if rank else warm(2), lambda: warm(3) if rank else warm(4)
+    def scaled(factor):
+        return lambda steps: [schedule(step) * factor for step in steps]
+    functions = [schedule, pair[1], scaled(2), schedule.__code__]
+    files = [pickler.dumps(each) for pickler in (cloudpickle, vendored) for each in functions]
+    files.append(marshal.dumps(schedule.__code__, 2))
+    files.append(cloudpickle.dumps(Net.forward))
+    torch.save(scaled(2), saved := __import__("io").BytesIO(), pickle_module=cloudpickle)
+    has_probes = "__ddpkit_quiet__" in schedule.__code__.co_names
+"""
+
+
+def test_what_a_program_stores_is_the_same_to_the_byte(spawn, tmp_path, monkeypatch):
+    """`stored` has a copy of cloudpickle, as joblib and Ray do."""
+    package = tmp_path / "site-packages" / "stored"
+    shutil.copytree(Path(cloudpickle.__file__).parent, package / "cloudpickle")
+    monkeypatch.syspath_prepend(package.parent)
+    worlds = [run(Runner(spawn(1, find_causes=on)), MODEL + STORED) for on in (True, False)]
+    assert [world.eval("has_probes") for world in worlds] == [True, False]
+    probed, plain = (world.eval("[*files, saved.getvalue()]") for world in worlds)
+    assert [each for each in probed if b"ddpkit" in each] == []
+    assert probed[:-1] == plain[:-1]
 
 
 def test_memory_stays_flat_over_a_million_iterations(spawn):

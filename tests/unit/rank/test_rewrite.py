@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from ddpkit.rank.paths import probes
+from ddpkit.rank.paths.loading import PROBE_GLOBALS
 from ddpkit.rank.paths.rewrite import QUIET, with_probes
 
 PROGRAMS = {
@@ -34,6 +35,24 @@ PROGRAMS = {
                 doubled = [log(2 * n) for n in sizes]
         log(sorted(name for name in vars(Options) if name[0] != "_"))
     """,
+    "a metaclass that makes up names": """
+        class Numbered(dict):
+            def __missing__(self, name): return log(name) and len(self)
+        class Meta(type):
+            def __prepare__(*_): return Numbered(log=log)
+        class Colours(metaclass=Meta):
+            if red: log(green)
+            def pick(self): return log(1) if log(2) else log(3)
+        Colours().pick()
+    """,
+    "an expression as a test": """
+        class No:
+            def __bool__(self): return bool(log(0))
+        if (No() and log(1)) if log(2) else log(3):
+            log(4)
+    """,
+    "globals": "for n in [1]:\n    log(sorted(globals()))",
+    "a huge counter": "for n in [10**5000]:\n    if n: log(1)",
     "locals": """
         def f(a):
             seen = locals()
@@ -104,7 +123,7 @@ def logged(tree):
     probes.begin_cell()
     sys.settrace(trace)
     try:
-        exec(code, {"log": log})
+        exec(code, {"log": log, **PROBE_GLOBALS})
     finally:
         sys.settrace(previous)
     return values, lines
@@ -120,6 +139,22 @@ def test_the_same_values_and_lines(name):
     if name == "a name that does not exist":  # the probe's own handler passes its line again
         lines = list(dict.fromkeys(lines))
     assert lines == plain_lines
+
+
+def test_a_probe_near_the_recursion_limit_raises_nothing():
+    source = """
+        def room(depth=0):
+            try: return room(depth + 1)
+            except RecursionError: return depth
+        def descend(depth):
+            if depth: return descend(depth - 1)
+            for each in [depth]: return each
+    """
+    plain, probed = {}, dict(PROBE_GLOBALS)
+    exec(source := textwrap.dedent(source), plain)
+    exec(compile(with_probes(ast.parse(source), "p"), "program.py", "exec"), probed)
+    probes.begin_cell()
+    assert probed["descend"](plain["room"]() - 3) == 0
 
 
 def test_code_that_can_make_no_call_gets_no_probe():

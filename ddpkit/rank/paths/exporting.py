@@ -1,0 +1,103 @@
+"""Handing the user's code without its probes to the libraries that store or compile bytecode.
+
+A pickle must load where there is no ddpkit, and numba cannot compile a probe. Tools that read the
+source, as TorchScript and Triton do, need nothing.
+"""
+
+import marshal
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from ddpkit.rank.internals import wrap
+from ddpkit.rank.paths.originals import unprobed, without_probes
+
+_Original = Callable[..., Any]
+_Adapter = Callable[[Any], None]
+
+
+def keep_probes_from_leaving() -> None:
+    """Adapt each of those libraries, now or once the program has imported it."""
+    wrap(marshal, "dump", _with_original_code)
+    wrap(marshal, "dumps", _with_original_code)
+    for name, module in list(sys.modules.items()):
+        if adapt := _adapter_of(name):
+            adapt(module)
+    wrap(SourceFileLoader, "create_module", _create_module)
+
+
+def _adapter_of(module: str) -> _Adapter | None:
+    """By the end of the name, because joblib, Ray and others bring copies of their own."""
+    return next((each for end, each in _ADAPTERS.items() if f".{module}".endswith(end)), None)
+
+
+def _create_module(original: _Original, loader: Any, spec: ModuleSpec) -> Any:
+    if adapt := _adapter_of(spec.name):
+
+        def execute_and_adapt(module: ModuleType) -> None:
+            del loader.exec_module
+            loader.exec_module(module)
+            adapt(module)
+
+        loader.exec_module = execute_and_adapt
+    return original(loader, spec)
+
+
+def _with_original_code(original: _Original, value: object, *args: Any, **kwargs: Any) -> Any:
+    return original(without_probes(value) if type(value) is CodeType else value, *args, **kwargs)
+
+
+def _adapt_cloudpickle(module: Any) -> None:
+    def reduce(original: _Original, pickler: Any, value: Any) -> Any:
+        if type(value) is CodeType:
+            return pickler.dispatch_table[CodeType](without_probes(value))
+        if type(value) is not FunctionType:
+            return original(pickler, value)
+        with unprobed(value):
+            return original(pickler, value)
+
+    method = getattr(getattr(module, "CloudPickler", None), "reducer_override", None)
+    if method and not hasattr(method, "__wrapped__"):  # the package and its module share the class
+        wrap(module.CloudPickler, "reducer_override", reduce)
+
+
+def _adapt_dill(module: Any) -> None:
+    def save_function(original: _Original, pickler: Any, function: FunctionType) -> None:
+        with unprobed(function):
+            original(pickler, function)
+
+    def save_code(original: _Original, pickler: Any, code: CodeType) -> None:
+        original(pickler, without_probes(code))
+
+    savers = module.Pickler.dispatch
+    savers[FunctionType] = partial(save_function, savers[FunctionType])
+    savers[CodeType] = partial(save_code, savers[CodeType])
+
+
+def _adapt_dills_search(module: Any) -> None:
+    """It reads the globals that a function needs from the bytecode of those that it calls."""
+    if hasattr(module, "nestedglobals"):
+        wrap(module, "nestedglobals", _with_original_code)
+
+
+def _adapt_numba(module: Any) -> None:
+    """What numba compiles makes no collective, so it loses its probes for good."""
+
+    def get_code(original: _Original, function: object) -> Any:
+        if type(function) is FunctionType:
+            function.__code__ = without_probes(function.__code__)
+        return original(function)
+
+    if hasattr(module, "get_code_object"):
+        wrap(module, "get_code_object", get_code)
+
+
+_ADAPTERS: dict[str, _Adapter] = {
+    ".cloudpickle": _adapt_cloudpickle,
+    ".dill._dill": _adapt_dill,
+    ".dill.detect": _adapt_dills_search,
+    ".core.bytecode": _adapt_numba,
+}
