@@ -156,7 +156,7 @@ class World(Steering, Inspector):
     def rewind(self, *, wait: bool = True) -> Trace:
         """Run the latest cell or script again, and pause every rank just before the cause.
 
-        A script gets fresh ranks. A cell is cancelled first, and its variables stay as they are.
+        A script gets fresh ranks. A cell is cancelled first, and keeps its variables.
         """
         if warning := self._rewind():
             print(warning, flush=True)
@@ -170,7 +170,10 @@ class World(Steering, Inspector):
         return trace
 
     def cancel(self) -> None:
-        """Unwind the running code on every rank. The processes, variables and groups stay."""
+        """Unwind the running code on every rank. The processes, variables and groups stay.
+
+        If that leaves a DDP model's replicas at different steps, the furthest is copied to the rest.
+        """
         if warning := self._cancel():
             print(warning, flush=True)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 
-from ddpkit.control import cancel
+from ddpkit.control import cancel, replicas
 from ddpkit.control.changes import Changes
 from ddpkit.control.family import Family
 from ddpkit.control.monitor import Monitor
@@ -195,9 +195,9 @@ class WorldState:
             self._ranks.remove(fault)
 
     def cancel(self) -> str | None:
-        """Unwind the ranks. Gives a warning for the user, if that took an abort."""
+        """Unwind the ranks. Gives words for the user on an abort, and on replicas that differed."""
         with self._locked():
-            trace, warning = self._ranks.trace(brief=True), None
+            trace, told = self._ranks.trace(brief=True), []
             pending = any(rank.state != "idle" or rank.queue for rank in trace.ranks)
             if self._unwinding or pending or cancel.needs_abort(trace, self._rebuilt_at):
                 frozen = cancel.freeze(self._ranks)
@@ -208,13 +208,15 @@ class WorldState:
                     cancel.unwind(self._ranks)
                 else:
                     cancel.abort(self._ranks, self._to_abort)
-                    self._to_abort, self._rebuilt_at, warning = None, frozen.now, cancel.ABORTED
+                    self._to_abort, self._rebuilt_at = None, frozen.now
+                    told.append(cancel.ABORTED)
+                told += replicas.reconcile(self._ranks)
                 self._unwinding = not cancel.realign(self._ranks)
             self._ranks.send(self._will_pause, m.Advance("resume", if_idle=True))
             self._will_pause = frozenset()
             self._ranks.note_cancel()
             self._clear_findings(keep=set())
-            return warning
+            return "\n".join(told) or None
 
     def ask(self, ranks: list[int], question: m.Question, timeout: float) -> dict[int, m.Answer]:
         """An answer from each of `ranks`, with the error filled in for one that gave none."""

@@ -187,6 +187,28 @@ def _replace_reducer(model: Any) -> None:
         _C._distributed_c10d._register_comm_hook(model.reducer, state, hook)
 
 
+def replicated_parameters(model: Any) -> list[Any]:
+    """Those of a DDP model that it keeps equal, which leaves out the ones it was told to ignore."""
+    return [*model._module_parameters, *model._delay_all_reduce_params]
+
+
+def count_writes(tensors: list[Any]) -> int:
+    with without_torch_function():
+        return sum(tensor._version for tensor in tensors if not tensor.is_inference())
+
+
+def has_local_sgd_hook(model: Any) -> bool:
+    return any(hasattr(state, "start_localSGD_iter") for _, state in model._comm_hooks)
+
+
+def forget_unscaling(scaler: Any) -> bool:
+    """End a GradScaler's iteration with no update. False if it was not in one."""
+    states = getattr(scaler, "_per_optimizer_states", {})  # a disabled one has none
+    was_in_iteration = bool(states)
+    states.clear()
+    return was_in_iteration
+
+
 def is_registered(process_group: Any) -> bool:
     return process_group in distributed_c10d._world.pg_map
 

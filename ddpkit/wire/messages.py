@@ -9,6 +9,7 @@ from ddpkit.isolation import PrivateFiles
 from ddpkit.trace import Collective, Failure, Site, Span
 from ddpkit.trace.faults import Fault, Place
 from ddpkit.trace.paths import Breakpoint
+from ddpkit.wire.replicas import ReplicaQuestion
 
 MOST_RANKS = 64
 
@@ -192,7 +193,9 @@ class Introspect:
     detail: int = 0
 
 
-Question = Locate | Evaluate | Assign | Introspect | Cancel | Rebuild | RaiseTimeout
+Question = (
+    Locate | Evaluate | Assign | Introspect | Cancel | Rebuild | RaiseTimeout | ReplicaQuestion
+)
 
 
 @dataclass(frozen=True)

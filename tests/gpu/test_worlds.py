@@ -239,3 +239,20 @@ def test_a_capture_stays_valid_and_the_report_says_what_is_not_seen(nccl):
     assert (world.eval("x.item()"), world.snapshot().ranks[0].last_seq) == (8, {"default": 21})
     assert world.diagnose().findings == []
     assert "replays are not seen" in str(world.diagnose().notes)
+
+
+def test_the_replicas_agree_after_an_abort(nccl, capsys):
+    world = nccl()
+    world.run(DDP)
+    world.run("""
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(2):
+            train()
+            if rank == 0 or step == 0:
+                optimizer.step()
+        rank or dist.all_reduce(x); x.item()
+    """)
+    world.cancel()
+    assert "Rank 0 had made 1 more optimizer step than rank 1" in capsys.readouterr().out
+    world.run("train(); optimizer.step()")
+    assert [world.compare(name).agree for name in ("model", "optimizer")] == [True, True]

@@ -30,6 +30,8 @@ NAMES = [
     (DistributedDataParallel, "_build_debug_param_to_name_mapping"),
     (DistributedDataParallel, "_ddp_init_helper"),
     (dist, "_register_comm_hook"),
+    (torch.Tensor, "_version"),
+    (torch.amp.GradScaler("cpu"), "_per_optimizer_states"),
     (torch.ops.c10d.barrier.default, "_handle"),
     (torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu"),
     (torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward"),
@@ -116,6 +118,8 @@ DUMP_FUNCTIONS = [
 ]
 DDP_ATTRIBUTES = [
     "_comm_hooks",
+    "_delay_all_reduce_params",
+    "_module_parameters",
     "_has_rebuilt_buckets",
     "_static_graph_delay_allreduce_enqueued",
     "require_forward_param_sync",

@@ -44,6 +44,9 @@ class Models:
         progress.next_bucket += 1
         return name_bucket(progress.next_bucket - 1), progress.iteration
 
+    def iteration(self, model: Any) -> int:
+        return self._progress(model).iteration
+
     def reset(self) -> None:
         """Put every model back to its start, since ranks are cancelled at different points."""
         for model in list(self._models):

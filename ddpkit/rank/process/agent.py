@@ -45,6 +45,7 @@ from ddpkit.trace import Span, user_site
 from ddpkit.trace.words import count
 from ddpkit.wire import framing
 from ddpkit.wire import messages as m
+from ddpkit.wire.replicas import ReplicaQuestion
 
 # Schedulers warn of pre-emption with SIGUSR1 and SIGUSR2, so programs have handlers for those.
 _INTERRUPT = signal.SIGRTMIN + 8 if sys.platform == "linux" else signal.SIGUSR2
@@ -144,6 +145,7 @@ class Agent:
         except BaseException as error:
             if not self._status.in_rank_process:
                 ending.exit_fork(error)
+            self._tap.replicas.note_error(error)
             if self._status.cancelling:
                 # `with set_grad_enabled(...)` acts before it is entered, and may never have been.
                 torch.set_grad_enabled(grad_was_enabled)
@@ -235,7 +237,9 @@ class Agent:
         return frames.main_frame() if self._busy else None
 
     def _answer(
-        self, ask_id: int, question: m.Evaluate | m.Assign | m.Introspect | m.Rebuild
+        self,
+        ask_id: int,
+        question: m.Evaluate | m.Assign | m.Introspect | m.Rebuild | ReplicaQuestion,
     ) -> None:
         frame = frames.user_frame(self._cell_frame())
         value: object = None
@@ -246,6 +250,8 @@ class Agent:
                 value = self._cells.evaluate(question, frame)
             elif isinstance(question, m.Rebuild):
                 value = self._canceller.rebuild(question)
+            elif isinstance(question, ReplicaQuestion):
+                value = self._tap.replicas.answer(question)
             elif isinstance(question, m.Introspect):
                 value = self._cells.introspect(question)
             else:

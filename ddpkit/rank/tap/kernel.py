@@ -29,6 +29,7 @@ from ddpkit.rank.gpu.groups import NcclGroups
 from ddpkit.rank.paths import probes
 from ddpkit.rank.paths.gradients import BackwardWatcher
 from ddpkit.rank.paths.locations import locate
+from ddpkit.rank.replicas.models import Replicas
 from ddpkit.rank.stepping.stepper import Stepper
 from ddpkit.rank.tap.device import DeviceWatcher
 from ddpkit.rank.tap.launcher import CallLauncher
@@ -66,6 +67,7 @@ class Tap:
         self._devices = DeviceWatcher(launcher)
         self._batches = Batches(self._devices.pass_on)
         self.models = self._reader.models
+        self.replicas = Replicas(self.models, self._latest_call)
         self.wrappers = self._reader.origins.wrappers
         self._reader.intercept(self._kernel)
         internals.wrap_new_group(self._new_group)
@@ -75,12 +77,15 @@ class Tap:
     def begin_cell(self) -> None:
         self._reader.forget_visits()
         self._batches.end_abandoned()
+        self.replicas.begin_cell()
         probes.begin_cell()
         if self._backwards:
             self._backwards.begin_cell()
 
     def cancel_device_calls(self) -> None:
         """Take back all that an abort is about to end. The caller holds the lock."""
+        calls = self._launcher.ledger.unfinished.values()
+        self.replicas.note_abort(call.iteration for call in calls)
         self._devices.cancel_all()
         self._batches.forget_members()
 
@@ -94,6 +99,12 @@ class Tap:
         self._launcher.submit(call, guarded=True)
         self._launcher.wait(call)
         self._launcher.forget_timed_out()
+
+    def _latest_call(self, process_group: Any) -> tuple[str, int]:
+        """The group's name, and how many calls this rank has made on its back ends."""
+        sides = (self._groups.of(process_group, on_gpu) for on_gpu in (False, True))
+        names = {group.name for group in sides if group}
+        return min(names), sum(self._launcher.ledger.last_seq[name] for name in names)
 
     def _kernel(self, op: Operator, keyset: Any, *args: Any) -> Any:
         try:

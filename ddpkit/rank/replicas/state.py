@@ -1,0 +1,86 @@
+"""All that must be equal among the replicas of one DDP model, item by item."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from ddpkit.rank import internals
+from ddpkit.rank.replicas.optimizers import Trainers
+from ddpkit.rank.replicas.steps import StepCount
+from ddpkit.rank.replicas.values import plain_items, unpacked
+from ddpkit.wire.replicas import Part
+
+
+class _Write(Protocol):
+    def __call__(self, packed: Any, /) -> object: ...
+
+
+class Item(NamedTuple):
+    part: Part | None  # None if it goes along in a copy, but may differ between healthy replicas
+    value: Any
+    write: _Write  # takes another rank's value
+
+
+def items(model: Any, count: StepCount, trainers: Trainers) -> Iterator[Item]:
+    """The same items in the same order on every member."""
+    parameters = internals.replicated_parameters(model)
+    device, replicated = parameters[0].device, set(map(id, parameters))
+    for parameter in parameters:
+        yield Item("weights", parameter, partial(unpacked, device=device, into=parameter))
+    for buffer in model.modules_buffers if model.broadcast_buffers else ():
+        yield Item(None, buffer, partial(unpacked, device=buffer.device, into=buffer))
+
+    for _, optimizer in sorted(trainers.optimizers.items(), key=_by_label):
+        held = [p for g in optimizer.param_groups for p in g["params"] if id(p) in replicated]
+        for parameter in held:
+            state = plain_items(optimizer.state.get(parameter, {}))
+            yield Item("optimizer", state, partial(_write_state, optimizer, parameter))
+        settings = [plain_items({**group, "params": object()}) for group in optimizer.param_groups]
+        yield Item(None, settings, partial(_write_settings, optimizer, replicated, device))
+    for _, scheduler in sorted(trainers.schedulers.items(), key=_by_label):
+        state = plain_items({**vars(scheduler), "base_lrs": object()})  # those never change
+        yield Item("scheduler", state, partial(_update, vars(scheduler), device))
+    for _, scaler in sorted(trainers.scalers.items(), key=_by_label):
+        state = scaler.state_dict()
+        yield Item("gradient scaler", state, scaler.load_state_dict if state else id)
+
+    are_cleared = all(p.grad is None or not p.grad.to_dense().any() for p in parameters)
+    yield Item(None, (count.steps, are_cleared), partial(_catch_up, count, parameters))
+
+
+def _by_label(item: tuple[object, object]) -> str:
+    return repr(item[0])
+
+
+def _update(values: dict[str, Any], device: torch.device, packed: dict[str, Any]) -> None:
+    values.update({name: unpacked(new, device, values.get(name)) for name, new in packed.items()})
+
+
+def _write_state(optimizer: Any, parameter: torch.Tensor, packed: dict[str, Any]) -> None:
+    """Either rank may have yet to make its first step, and so have none."""
+    if packed:
+        _update(optimizer.state[parameter], parameter.device, packed)
+    else:
+        optimizer.state.pop(parameter, None)
+
+
+def _write_settings(
+    optimizer: Any, replicated: set[int], device: torch.device, packed: list[dict[str, Any]]
+) -> None:
+    """A group of a rank's own parameters is left alone, unless it is on the same schedule."""
+    for group, settings in zip(optimizer.param_groups, packed, strict=False):
+        start = group.get("initial_lr")
+        is_scheduled_alike = isinstance(start, float) and start == settings.get("initial_lr")
+        if is_scheduled_alike or not replicated.isdisjoint(map(id, group["params"])):
+            _update(group, device, settings)
+
+
+def _catch_up(count: StepCount, parameters: list[Any], source: tuple[int, bool]) -> None:
+    """The gradients of a step that was copied must not go into the next as well."""
+    steps, are_cleared = source
+    if are_cleared and (steps != count.steps or not count.is_sound):
+        for parameter in parameters:
+            parameter.grad = None
+    count.take_over(steps)
