@@ -16,9 +16,9 @@ import time
 import traceback
 from typing import Any
 
-from . import internals
+from . import internals, runs
 from .imports import say
-from .stack import FollowedThread, describe, excerpts
+from .stack import FollowedThread, describe, excerpts, with_counters_only
 
 FORMAT = 1
 _LAST_WORDS_SECONDS = 5  # a disk that hangs must not keep the job from ending
@@ -83,7 +83,6 @@ class Agent:
 
     def _identify(self) -> None:
         c10d = self._c10d
-        attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
         backend = str(c10d.get_backend_config())
         self._recorder = internals.FlightRecorder(c10d)
         self._rank = c10d.get_rank()
@@ -95,19 +94,16 @@ class Agent:
             "watch": self._settings["id"],
             "after": self._settings["after"],
             "interval": self._settings["interval"],
-            "attempt": attempt,
+            "attempt": runs.restart_count(),
             "backend": "nccl" if "nccl" in backend else backend.rpartition(":")[2],
             "no_recorder": self._recorder.why_unusable(backend),
         }
         self._folder = os.path.join(self._settings["folder"], f"run-{self._name_of_run()}")
 
     def _name_of_run(self) -> str:
-        """The ranks agree on it through their store, which may have served earlier runs too."""
-        proposal = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
-        store = internals.default_store(self._c10d)
+        store, world_size = internals.default_store(self._c10d), self._constants["world_size"]
         try:
-            run = (store.add("ddpkit/joined", 1) - 1) // self._constants["world_size"]
-            return str(store.compare_set(f"ddpkit/run/{run}", "", proposal).decode())
+            return runs.agree_on_run(store, "ddpkit/watch", self._rank, world_size).name
         except RuntimeError:  # a store of the user's own may lack these calls
             return f"{self._settings['id']}.{self._constants['attempt']}"
 
@@ -132,8 +128,7 @@ class Agent:
     def _write_calls(self) -> bool:
         dump = self._recorder.dump(self._joined_ns)
         frames = (frame for entry in dump["entries"] for frame in entry.get("frames") or ())
-        sites = {(frame["filename"], frame["line"]) for frame in frames}
-        self._sites_of_calls = {site for site in sites if "-packages" not in site[0]}
+        self._sites_of_calls = {(frame["filename"], frame["line"]) for frame in frames}
         return self._write(f"ddpkit-calls-{self._rank}.pickle", pickle.dumps(dump, 2))
 
     def _write_pulse(
@@ -142,7 +137,6 @@ class Agent:
         followed, now = self._followed, time.monotonic()
         frames = self._failure["frames"] if self._failure else [] if has_ended else followed.frames
         sites = [(frame["file"], frame["line"]) for frame in frames]
-        own = [site for site in sites if "-packages" not in site[0]]
         pulse = {
             **self._constants,
             "written_at": time.time(),
@@ -150,8 +144,8 @@ class Agent:
             "is_pending": any(issued != completed for issued, completed in counters.values()),
             "quiet": quiet,
             "is_dumped": is_dumped,
-            "frames": frames,
-            "lines": excerpts([*sites[:1], *own, *self._sites_of_calls]),
+            "frames": [with_counters_only(frame) for frame in frames],
+            "lines": excerpts(sites, self._sites_of_calls),
             "moves": followed.moves,
             "unmoved": now - followed.moved_at,
             "asleep": now - followed.ran_at,

@@ -8,10 +8,12 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import methodcaller
 from types import FrameType
 from typing import Any
+
+from .counters import counted_near, is_counter_name
 
 _STANDARD = os.path.dirname(threading.__file__) + os.sep
 _OWN = os.path.dirname(os.path.abspath(__file__)) + os.sep
@@ -99,12 +101,30 @@ def _is_standard(file: str) -> bool:
     return file.startswith(_STANDARD) and "-packages" not in file
 
 
-def excerpts(sites: Iterable[tuple[str, int]]) -> dict[str, dict[int, str]]:
-    """The lines around these sites, by file and number. Of a library, only the line itself."""
+def with_counters_only(frame: dict[str, Any]) -> dict[str, Any]:
+    """The frame as it is written down. Its other numbers only served to show that it moves."""
+    kept = dict(frame)
+    if integers := kept.pop("integers"):
+        source = linecache.getlines(frame["file"]) if _is_users(frame["file"]) else []
+        counted = counted_near(source, frame["line"])
+        kept["counters"] = {k: n for k, n in integers.items() if k in counted or is_counter_name(k)}
+    return kept
+
+
+def excerpts(
+    stack: Sequence[tuple[str, int]], calls: Iterable[tuple[str, int]]
+) -> dict[str, dict[int, str]]:
+    """The lines that views may show of a stack and of its rank's calls, by file and number."""
+    own = [site for site in stack if _is_users(site[0])]
+    wanted = [*stack[:1], *(site for site in calls if _is_users(site[0]))]
+    wanted += [(file, line - back) for file, line in own for back in (0, 1)]
+    wanted += [(file, line + n) for file, line in own[:1] for n in range(-_CONTEXT, _CONTEXT + 1)]
     found: dict[str, dict[int, str]] = {}
-    for file, line in sites:
-        reach = 0 if "-packages" in file or file.startswith(_STANDARD) else _CONTEXT
-        for number in range(max(1, line - reach), line + reach + 1):
-            if text := linecache.getline(file, number).rstrip():
-                found.setdefault(file, {})[number] = text[:300]
+    for file, number in wanted:
+        if text := linecache.getline(file, number).rstrip():
+            found.setdefault(file, {})[number] = text[:300]
     return found
+
+
+def _is_users(file: str) -> bool:
+    return "-packages" not in file and not file.startswith((_STANDARD, "<frozen"))

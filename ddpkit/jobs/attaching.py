@@ -3,6 +3,7 @@
 import socket
 from dataclasses import replace
 
+from ddpkit.boot.runs import digest
 from ddpkit.diagnosis import diagnose
 from ddpkit.errors import ReadError
 from ddpkit.jobs import launchers
@@ -47,7 +48,7 @@ def _trace(sampler: Sampler, job: Job) -> Trace:
         raise ReadError(str(error) if is_explained else f"Cannot read process {pid}: {error}")
 
     numbering = number_ranks(job.ranks, [(each.dumps or [()])[-1] for each in sampler.targets])
-    name = launchers.job_name(job.ranks[-1].variables)
+    name = digest([launchers.job_name(job.ranks[-1].variables)])
     processes = [
         replace(process, rank=rank, job=name)
         for process, rank in zip(processes, numbering.ranks, strict=True)

@@ -257,13 +257,13 @@ def copy_of_group(group: Any, suffix: str, timeout: timedelta) -> Any:
     return copy
 
 
-def before_default_group(action: Callable[[int, int], bool]) -> None:
-    """Call `action(rank, world_size)`. If it returns true, it has wrapped the group factory."""
+def before_default_group(action: Callable[[Any, int, int], bool]) -> None:
+    """Call `action(store, rank, world_size)`. True means that it has wrapped the group factory."""
 
     def create(
         original: Callable[..., Any], size: int, rank: int, *args: Any, **kwargs: Any
     ) -> Any:
-        if not torch.distributed.is_initialized() and action(rank, size):
+        if not torch.distributed.is_initialized() and action(args[2], rank, size):
             original = distributed_c10d._new_process_group_helper
         return original(size, rank, *args, **kwargs)
 

@@ -22,6 +22,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddpkit.boot import runs
+from ddpkit.boot.internals import default_store
 from ddpkit.errors import UsageError, describe_bug
 from ddpkit.journal import ring
 from ddpkit.journal.clock import Clock
@@ -34,38 +36,55 @@ from ddpkit.rank.calls.ledger import Call, Ledger
 from ddpkit.rank.calls.operators import Operator
 from ddpkit.rank.calls.reader import CallReader, is_tapped
 from ddpkit.rank.failures import describe_error
-from ddpkit.trace import Collective, RankSnapshot, Site, rank_file, user_site
+from ddpkit.trace import Collective, RankSnapshot, rank_file, user_site
+from ddpkit.trace.excerpts import leading_to, lines_of_stack, only_lines
 from ddpkit.trace.storage import write_atomically
 
 _TICK = 0.25
 _STALL = 2.0  # a call that has been unfinished this long is being waited for
 _QUIET = 0.5  # write as soon as the calls have stopped for this long,
 _REFRESH = 5.0  # and this often in any case
-_JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "MASTER_PORT")
+_JOB_VARIABLES = (
+    "TORCHELASTIC_RUN_ID",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "PMIX_NAMESPACE",
+    "MASTER_PORT",
+)
 
 
 def record_once_joined(folder: Path) -> None:
     """The rank is the one in the default group. Nothing happens if ddpkit already taps here."""
 
-    def begin(rank: int, world_size: int) -> bool:
+    def begin(store: Any, rank: int, world_size: int) -> bool:
         if is_first := not is_tapped():
-            Recorder(folder, rank, world_size)
+            Recorder(folder, _agreed_run(store, rank, world_size), rank)
         return is_first
 
     if dist.is_initialized():
-        begin(dist.get_rank(), dist.get_world_size())
+        begin(default_store(dist.distributed_c10d), dist.get_rank(), dist.get_world_size())
     elif not is_tapped():
         internals.before_default_group(begin)
+
+
+def _agreed_run(store: Any, rank: int, world_size: int) -> runs.Run:
+    try:
+        return runs.agree_on_run(store, "ddpkit/record", rank, world_size)
+    except RuntimeError as error:  # MPI has no store, and one of the user's own may lack the calls
+        if signals.is_from_signal(error):
+            raise
+    name = runs.digest(os.environ.get(name, "") for name in _JOB_VARIABLES)
+    return runs.Run(name, 0, runs.restart_count(), world_size)
 
 
 class Recorder:
     """Taps this process, and keeps its rank file up to date until it exits."""
 
-    def __init__(self, folder: Path, rank: int, world_size: int) -> None:
+    def __init__(self, folder: Path, run: runs.Run, rank: int) -> None:
         self._rank = rank
-        self._world_size = world_size
-        self._attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
-        self._path = rank_file.path_in(folder, rank, self._attempt)
+        self._run = run
+        self._folder = folder
+        self._path: Path | None = None  # the thread finds it, since that takes the disk
         self._pid = os.getpid()
         self._lock = threading.RLock()  # unlike a Condition, a signal cannot leave it taken
         self._writing = threading.Lock()
@@ -79,10 +98,11 @@ class Recorder:
         self._ledger = Ledger(_journal(memory), threading.Condition(self._lock))
         self._history = History(ring.Reader(memory), self._clock, self._clock, lambda own: own)
         self._watched: dict[Call, completion.IsDone] = {}
-        self._last_call = time.monotonic()
+        self._last_call = self._moved_at = time.monotonic()
+        self._place: object = None
 
         internals.hide_from_compiler()
-        self._groups = Groups(rank, world_size, self._ledger.has_unfinished, in_a_world=False)
+        self._groups = Groups(rank, run.world_size, self._ledger.has_unfinished, in_a_world=False)
         self._reader = CallReader(rank, self._groups)
         self._batches = Batches(self._pass_on)
         self._reader.intercept(self._kernel)
@@ -217,6 +237,10 @@ class Recorder:
                 return
             self._stopped = exiting
             text = rank_file.dumps(self._record(exiting))
+            run = self._run
+            self._path = self._path or rank_file.path_in(
+                self._folder, run.name, self._rank, run.attempt
+            )
             self._path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self._path, text)
         except (OSError, UsageError) as error:
@@ -231,17 +255,21 @@ class Recorder:
             calls = self._history.collectives(rank_file.KEPT)
             rank = self._snapshot(calls, exiting)
             groups = {name: rank_file.pack_members(m) for name, m in self._history.groups.items()}
-        sites = [rank.site, *rank.stack, *(call.site for call in calls)]
-        job = (os.environ.get(name, "") for name in _JOB_VARIABLES)
+        if (place := (rank.stack, rank.since)) != self._place:
+            self._place, self._moved_at = place, time.monotonic()
         return rank_file.RankFile(
-            job=" ".join(job),
-            attempt=self._attempt,
-            world_size=self._world_size,
+            job=self._run.name,
+            began=self._run.began or None,
+            written_at=time.time(),
+            launcher=runs.launcher_id(),
+            attempt=runs.restart_count(),
+            world_size=self._run.world_size,
             backend=self._backend,
             now=self._clock.now(),
             rank=rank,
+            unmoved=time.monotonic() - self._moved_at,
             groups=groups,
-            sources=_excerpts([site for site in sites if site and not site.library]),
+            sources=_excerpts(rank),
         )
 
     def _snapshot(self, calls: tuple[Collective, ...], exiting: bool) -> RankSnapshot:
@@ -293,7 +321,8 @@ class Recorder:
                 describe_bug("in the recorder, which has stopped", traceback.format_exc())
             )
             with contextlib.suppress(OSError):
-                self._path.unlink()  # a record that stops would look like a rank that died
+                if self._path:  # a record that stops would look like a rank that died
+                    self._path.unlink()
 
     def _complain(self, problem: str) -> None:
         if not self._complained:
@@ -312,14 +341,11 @@ def _journal(memory: mmap.mmap) -> ring.Writer:
     return journal
 
 
-def _excerpts(sites: list[Site]) -> dict[str, str]:
-    wanted: dict[str, set[int]] = {}
-    for site in sites:
-        wanted.setdefault(site.file, set()).update(range(site.line - 3, site.line + 4))
-    return {
-        file: "".join(
-            linecache.getline(file, number) if number in numbers else "\n"
-            for number in range(1, max(numbers) + 1)
-        )
-        for file, numbers in wanted.items()
-    }
+def _excerpts(rank: RankSnapshot) -> dict[str, str]:
+    """The source around its frames. A report may also point to the line of any call on record."""
+    lines = list(lines_of_stack(rank.stack))
+    for call in rank.collectives:
+        for site in filter(None, (call.site, *call.callers)):
+            lines += [(site.file, site.line)] if call.state == "finished" else leading_to(site)
+    files = {file for file, _ in lines}
+    return only_lines({file: "".join(linecache.getlines(file)) for file in files}, lines)

@@ -63,8 +63,10 @@ def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
     """One trace from all of these. A file that cannot be read is named in its notes."""
     if records := [file for file in files if isinstance(file, Path) and is_rank_file(file)]:
         from ddpkit.readers import recordings
+        from ddpkit.trace.rank_file import CLAIM
 
-        return recordings.read(records, ignored=len(files) - len(records))
+        claims = sum(file.name == CLAIM for file in files)
+        return recordings.read(records, ignored=len(files) - len(records) - claims)
     if watched := [file for file in files if isinstance(file, Path) and is_watch_file(file)]:
         from ddpkit.readers.watched import read as read_watched
 
@@ -97,12 +99,17 @@ def read(files: Sequence[Source], progress: Progress = lambda _: None) -> Trace:
         raise ReadError("\n".join(_shortened(problems)))
 
     notes = tuple(f"Skipped {problem.rstrip('.')}." for problem in _shortened(problems))
+    if by_rank := dict(_by_rank(dumps)):
+        from ddpkit.readers.flight_recorder.leftovers import without_leftovers
+
+        by_rank, left_out = without_leftovers(by_rank)
+        notes += left_out
     code = {site: text for log in logs for each in log for site, text in each.code.items()}
     trace = trace_of_logs(Evidence(runs=tuple(runs(logs)), notes=notes), code)
-    if dumps:
+    if by_rank:
         from ddpkit.readers.flight_recorder.trace import trace_of_dumps
 
-        trace = trace_of_dumps(dict(_by_rank(dumps)), trace)
+        trace = trace_of_dumps(by_rank, trace)
     if saved or stacks:
         from ddpkit.readers.stacks.joining import with_stacks
 

@@ -28,7 +28,8 @@ class PulseFrame:
     file: str
     line: int
     function: str
-    integers: Mapping[str, int] = field(default_factory=dict)
+    counters: Mapping[str, int] = field(default_factory=dict)  # of a module's loops
+    integers: Mapping[str, int] = field(default_factory=dict)  # the first release kept them all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,9 +106,18 @@ def read_pulses(paths: Iterable[Path], now: float | None = None) -> tuple[list[P
             problems.append(f"{path}: {error.strerror}")
         except ReadError as error:
             problems.append(str(error))
+    pulses = _of_one_start(pulses)
     latest = max([now or 0, *(pulse.modified for pulse in pulses)])
     aged = (replace(pulse, age=latest - pulse.modified) for pulse in pulses)
     return sorted(aged, key=lambda pulse: pulse.rank), problems
+
+
+def _of_one_start(pulses: list[Pulse]) -> list[Pulse]:
+    """The first release could put the ranks of a restart into the folder of the attempt before."""
+    attempts = {each.watch: each.attempt for each in sorted(pulses, key=lambda each: each.attempt)}
+    latest = [each for each in pulses if each.attempt == attempts[each.watch]]
+    size = latest and max(latest, key=lambda each: each.written_at).world_size
+    return [each for each in latest if each.world_size == size]
 
 
 def dumps(progress: Progress) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,23 +17,48 @@ from ddpkit.trace.words import consecutive
 
 FORMAT = 1
 KEPT = 32  # finished calls in a file
+CLAIM = "ddpkit-job.txt"  # names the run that a folder belongs to
+_CLAIM_SECONDS = 2.0  # between the making of a claim and its content
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankFile:
-    job: str  # tells this run's files from those that an earlier one left
-    attempt: int  # how often torchrun has restarted the job
+    job: str  # the run's name or, without `began`, only what its environment tells it by
+    began: float | None = None  # by the wall clock of the first rank to join
+    written_at: float = 0  # by this node's
+    launcher: str = ""  # the same over the restarts by this node's torchrun
+    attempt: int  # how often that has restarted the job
     world_size: int
     backend: str | None
     now: float
     rank: RankSnapshot
+    unmoved: float = 0  # for how long its stack has been the same
     groups: Mapping[str, str]  # members, as in "0-3,8"
     sources: Mapping[str, str]  # only the lines near a site; the others are blank
 
 
-def path_in(folder: Path, rank: int, attempt: int) -> Path:
-    """A restart must not overwrite the evidence of the hang that caused it."""
-    return folder / (f"restart-{attempt}" if attempt else "") / f"ddpkit-rank-{rank}.json"
+def path_in(folder: Path, job: str, rank: int, attempt: int) -> Path:
+    """Where a rank writes. Neither a restart nor another job overwrites the evidence of a run."""
+    usual = folder / f"restart-{attempt}" if attempt else folder
+    return (usual if _claim(usual, job) else folder / f"job-{job}") / f"ddpkit-rank-{rank}.json"
+
+
+def _claim(folder: Path, job: str) -> bool:
+    """Whether the folder is this run's. The first rank to come decides that for all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    claim = folder / CLAIM
+    is_used = claim.exists() or any(path.is_file() for path in folder.glob("ddpkit-rank-*.json"))
+    if is_used and not claim.exists():  # the first release made no claims
+        return False
+    try:
+        with claim.open("x") as file:
+            file.write(job)
+    except FileExistsError:
+        deadline = time.monotonic() + _CLAIM_SECONDS
+        while not (owner := claim.read_bytes()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return owner == job.encode()
+    return True
 
 
 def dumps(record: RankFile) -> str:

@@ -10,7 +10,7 @@ from ddpkit.trace.records import Site
 
 _LIBRARY = re.compile(
     r"""(?:site|dist)-packages/ | /lib/python\d | ^<frozen | ^\?\? | \.(?:cpp|cc|c|h|so)$
-    | /ddpkit/(?:rank|boot)/
+    | /ddpkit/(?:rank/|boot/|record\.py$)
     | (?:^|/)torch/(?:distributed/|nn/|autograd/|multiprocessing/|utils/|_\w+)""",
     re.VERBOSE,
 )

@@ -47,11 +47,22 @@ def _merge(saved: Mapping[str, Trace]) -> Trace:
 
 
 def _check_one_job(saved: Mapping[str, Trace]) -> None:
+    """Two jobs may have the same name, but then two processes of a host have the same rank."""
     jobs = {
         (trace.world_size, process.job): name
         for name, trace in saved.items()
         for process in trace.processes[:1]
     }
     if len(jobs) > 1:
-        first, second, *_ = jobs.values()
-        raise ReadError(f"{first} and {second} are of different jobs: pass the files of one job")
+        raise _of_different_jobs(*list(jobs.values())[:2])
+    holders: dict[tuple[str, int], tuple[str, int]] = {}
+    for name, trace in saved.items():
+        for each in trace.processes:
+            if each.pid and each.rank is not None:
+                first, pid = holders.setdefault((each.host, each.rank), (name, each.pid))
+                if first != name and pid != each.pid:
+                    raise _of_different_jobs(first, name)
+
+
+def _of_different_jobs(first: str, second: str) -> ReadError:
+    return ReadError(f"{first} and {second} are of different jobs: pass the files of one job")

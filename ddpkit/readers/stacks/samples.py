@@ -4,20 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import dropwhile, takewhile
 
+from ddpkit.boot.counters import RANK_NAMES, counted_near, is_counter_name
 from ddpkit.readers.stacks.dumps import Frame, StackDump, Thread
 from ddpkit.trace import Site, places
 from ddpkit.trace.processes import LoopCounter, Motion, ProcessSample
 
 # The lines of a source file, or none if it cannot be read.
 ReadSource = Callable[[str], Sequence[str]]
-
-_COUNTER_NAME = re.compile(
-    r"(?:\w+_)?(?:epoch|step|iter|iteration)(?:_(?:id|idx|index|num))?|batch_(?:id|idx|index)"
-)
-_SETTING_NAME = re.compile(r"(?:^|_)(?:max|num|n|start|total|per|last|every|resume|log|save)_")
-_COUNTED = re.compile(r"\bfor\s+([\w\s,()]+?)\s+in\b|^\s*(\w+)\s*\+=")
-_RANK_NAMES = ("global_rank", "world_rank", "rank")
-_LOOP_REACH = 300  # lines around a frame's own, in which its loops are looked for
 
 
 def no_source(_: str) -> Sequence[str]:
@@ -108,18 +101,12 @@ def _counters(
         site = frame.site
         if places.is_torch(site) or places.is_standard(site):
             continue
-        counted = set() if site.library else _counted_near(site, read_source)
+        counted = set() if site.library else counted_near(read_source(site.file), site.line)
         is_index = in_worker and site.function == "__getitem__"
         for name, text in frame.variables.items():
-            named = _COUNTER_NAME.fullmatch(name) and not _SETTING_NAME.search(name)
+            named = is_counter_name(name)
             if (named or is_index or name in counted) and (value := whole_number(text)) is not None:
                 yield LoopCounter(name, site.function, value)
-
-
-def _counted_near(site: Site, read_source: ReadSource) -> set[str]:
-    lines = read_source(site.file)[max(0, site.line - _LOOP_REACH) : site.line + _LOOP_REACH]
-    targets = (match[1] or match[2] for line in lines if (match := _COUNTED.search(line)))
-    return {name for target in targets for name in re.findall(r"\w+", target)} - {"_", *_RANK_NAMES}
 
 
 def whole_number(text: str | None) -> int | None:
@@ -129,7 +116,7 @@ def whole_number(text: str | None) -> int | None:
 def rank_variable(dump: StackDump) -> int | None:
     """What the program itself takes for its rank."""
     frames = _frames_that_know_the_rank(dump)
-    values = (frame.variables.get(name) for name in _RANK_NAMES for frame in frames)
+    values = (frame.variables.get(name) for name in RANK_NAMES for frame in frames)
     return next((n for n in map(whole_number, values) if n is not None and n >= 0), None)
 
 

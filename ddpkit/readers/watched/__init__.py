@@ -1,6 +1,5 @@
 """The folder of `ddpkit watch` to a Trace."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -51,12 +50,18 @@ def read(paths: Sequence[Path], ignored: int = 0) -> Trace:
 
 
 def _choose(runs: Sequence[RunFiles]) -> RunFiles:
-    """The latest, unless that is a restart: then an attempt that ended in a stall comes first."""
-    for run in reversed(runs):
-        with contextlib.suppress(ReadError):
-            pulses, _ = run.pulses()
-            if run.open_stall(pulses):
-                return run
-            if not any(pulse.attempt for pulse in pulses):
-                break
-    return runs[-1]
+    """The latest. But a stall comes first if it led to a restart, or is in a job beside that."""
+    *earlier, latest = runs
+    pulses, _ = latest.pulses()
+    if not earlier or latest.open_stall(pulses):
+        return latest
+    commands = {pulse.watch for pulse in pulses}
+    is_restart = any(pulse.attempt for pulse in pulses)
+    for run in reversed(earlier):
+        theirs, _ = run.pulses()
+        led_to_it = is_restart and any(pulse.watch in commands for pulse in theirs)
+        ran_beside = any(latest.had_begun_by(pulse.written_at) for pulse in theirs)
+        is_another_job = commands.isdisjoint(pulse.watch for pulse in theirs)
+        if (led_to_it or (ran_beside and is_another_job)) and run.open_stall(theirs):
+            return run
+    return latest

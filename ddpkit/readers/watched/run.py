@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -25,6 +26,10 @@ class RunFiles:
         with contextlib.suppress(OSError):
             written = self._paths[0].stat().st_mtime
         return self.folder.name.rpartition("-")[0], written
+
+    def had_begun_by(self, moment: float) -> bool:
+        second = time.strftime("run-%Y%m%d-%H%M%S", time.gmtime(min(max(moment, 0), 1e11)))
+        return self.began[0] < second
 
     @property
     def stalls(self) -> list[Path]:

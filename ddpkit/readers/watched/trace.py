@@ -14,7 +14,7 @@ from ddpkit.readers.stacks.trace import trace_of_stacks
 from ddpkit.readers.watched.run import RunFiles
 from ddpkit.trace import DEFAULT_GROUP, Failure, RankSnapshot, Trace, places
 from ddpkit.trace.evidence import Evidence
-from ddpkit.trace.processes import Motion, ProcessSample
+from ddpkit.trace.processes import LoopCounter, Motion, ProcessSample
 from ddpkit.trace.pulse import Pulse
 from ddpkit.trace.words import name_many
 
@@ -67,8 +67,15 @@ def _process(
     )
     patience = min(pulse.after / 2, _MOST_PATIENCE)
     motion: Motion = "still" if pulse.asleep >= patience else "busy"
+    sample = samples.summarize([(Thread(frames=frames),)], lambda file: lines.get(file, ()))
+    counters = (
+        LoopCounter(name, frame.function, value)
+        for frame in reversed(pulse.frames)
+        for name, value in frame.counters.items()
+    )
     own = replace(
-        samples.summarize([(Thread(frames=frames),)], lambda file: lines.get(file, ())),
+        sample,
+        counters=(*sample.counters, *counters),
         rank=pulse.rank,
         pid=pulse.pid,
         host=pulse.host,

@@ -51,6 +51,18 @@ def test_a_call_that_is_not_retired_yet_does_not_hide_the_absent_rank(tmp_path):
     assert summary(finding) == ("absent-rank", "likely", [0], [1, 2])
 
 
+@pytest.mark.parametrize("earlier_size", [3, 4])
+def test_a_dump_that_an_earlier_job_left_is_not_read(tmp_path, earlier_size):
+    def issued(entries, at):
+        return [each | {"time_created_ns": at * 10**9, "timeout_ms": 600_000} for each in entries]
+
+    write_dumps(tmp_path, {2: issued(START, 1000)}, {"0": range(earlier_size)})
+    stuck = issued(STUCK, 1700 if earlier_size == 3 else 1001)
+    report = ddpkit.explain(write_dumps(tmp_path, {0: stuck, 1: stuck}, {"0": range(3)}))
+    assert (report.world_size, [each.culprits for each in report.findings]) == (3, [[]])
+    assert "Rank 2 has a dump of an earlier job" in " ".join(report.notes)
+
+
 def test_different_ops(tmp_path):
     barrier = [*START, entry("all_reduce_barrier", 3, done=False, line=30)]
     finding = only_finding(write_dumps(tmp_path, {0: STUCK, 1: barrier, 2: STUCK}))
