@@ -172,7 +172,7 @@ class World(Steering, Inspector):
     def cancel(self) -> None:
         """Unwind the running code on every rank. The processes, variables and groups stay.
 
-        If that leaves a DDP model's replicas at different steps, the furthest is copied to the rest.
+        If a DDP model's replicas are left at different steps, the furthest is copied to the rest.
         """
         if warning := self._cancel():
             print(warning, flush=True)

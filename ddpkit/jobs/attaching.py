@@ -47,7 +47,7 @@ def _trace(sampler: Sampler, job: Job) -> Trace:
         is_explained = isinstance(error, NoRightError)
         raise ReadError(str(error) if is_explained else f"Cannot read process {pid}: {error}")
 
-    numbering = number_ranks(job.ranks, [(each.dumps or [()])[-1] for each in sampler.targets])
+    numbering = number_ranks(job.ranks, [each.dumps for each in sampler.targets])
     name = digest([launchers.job_name(job.ranks[-1].variables)])
     processes = [
         replace(process, rank=rank, job=name)

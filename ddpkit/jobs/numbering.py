@@ -1,6 +1,6 @@
 """Which rank each process is. A sign counts only if it tells all of them apart."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ddpkit.jobs import launchers
@@ -23,17 +23,22 @@ class Numbering:
         return len({r for r in self.ranks if r is not None and r < most}) == len(self.ranks)
 
 
-def number_ranks(processes: Sequence[Process], dumps: Sequence[StackDump]) -> Numbering:
-    """By what the launcher said or, failing that, by the program's own variables."""
-    size = _one([samples.size_variable(dump) for dump in dumps])
+def number_ranks(processes: Sequence[Process], dumps: Sequence[Sequence[StackDump]]) -> Numbering:
+    """By what the launcher said or, failing that, by the variables in each process's dumps."""
+
+    def in_dumps(read: Callable[[StackDump], int | None]) -> list[int | None]:
+        # A dump lacks variables, or frames, that the process changed while it was being read.
+        return [_commonest([read(dump) for dump in own]) for own in dumps]
+
+    size = _one(in_dumps(samples.size_variable))
     size = size or _one([launchers.flag(each.command, "world-size") for each in processes])
-    indices = [samples.spawn_index(dump) for dump in dumps]
+    indices = in_dumps(samples.spawn_index)
     is_spawned = any(index is not None for index in indices)  # so its variables are its parent's
     if not is_spawned and (numbering := ranks_by_variables(processes)):
         return numbering
     local = [launchers.number(each.variables, "LOCAL_RANK") for each in processes]
     unsure = "" if size == len(processes) else LOCAL_NUMBERS
-    in_frames = [samples.rank_variable(dump) for dump in dumps]
+    in_frames = _completed(in_dumps(samples.rank_variable), size)
     candidates = [
         Numbering(in_frames, size, unsure if in_frames == indices else ""),
         Numbering([launchers.flag(each.command, "rank") for each in processes], size),
@@ -63,6 +68,18 @@ def _by_variables(processes: Sequence[Process]) -> Iterator[Numbering]:
         local = [number or 0 for number in values("LOCAL_RANK")]
         first = node * (max(local) + 1)
         yield Numbering([first + number for number in local], _one(values("WORLD_SIZE")))
+
+
+def _completed(ranks: list[int | None], world_size: int | None) -> list[int | None]:
+    """If the whole job is here and one process could not be read, it has the rank that is left."""
+    left = set(range(len(ranks))).difference(ranks)
+    if world_size != len(ranks) or len(left) != 1:
+        return ranks
+    return [min(left) if rank is None else rank for rank in ranks]
+
+
+def _commonest(values: Sequence[int | None]) -> int | None:
+    return max((each for each in values if each is not None), key=values.count, default=None)
 
 
 def _one(values: Sequence[int | None]) -> int | None:

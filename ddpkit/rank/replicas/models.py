@@ -24,7 +24,7 @@ _PIECE = 32 << 20  # bytes at a time, so that no process holds a second copy of 
 
 class Replicas:
     def __init__(self, models: Models, latest_call: Callable[[Any], tuple[str, int]]) -> None:
-        """`latest_call` gives a process group's name, and the seq of this rank's last call in it."""
+        """`latest_call` gives a group's name, and the seq of this rank's last call in it."""
         self._models = models
         self._latest_call = latest_call
         self._known: WeakKeyDictionary[Any, tuple[m.ModelKey, StepCount]] = WeakKeyDictionary()

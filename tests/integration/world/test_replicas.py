@@ -128,7 +128,8 @@ def test_only_the_members_of_a_group_agree_and_only_in_what_they_share(spawn):
         optimizer = optim.Adam(groups)
         def private():
             tensors = [*net[2].parameters(), *net.buffers(), *own.parameters()]
-            tensors += [s["exp_avg"] for s in [*zero.optim.state.values(), optimizer.state[own.bias]]]
+            states = [*zero.optim.state.values(), optimizer.state[own.bias]]
+            tensors += [state["exp_avg"] for state in states]
             return [each.tolist() for each in tensors], optimizer.param_groups[1]["lr"]
         def shared():
             return net[0].weight.tolist(), optimizer.state[net[0].weight]["exp_avg"].tolist()

@@ -52,7 +52,7 @@ def tree(*processes):
 
 
 def numbered(job, dumps=None):
-    numbering = number_ranks(job.ranks, dumps or [()] * len(job.ranks))
+    numbering = number_ranks(job.ranks, dumps or [[]] * len(job.ranks))
     return dict(zip(sorted(job.pids), numbering.ranks, strict=True)), numbering.world_size
 
 
@@ -119,12 +119,18 @@ def test_spawned_ranks_do_not_take_their_parents_rank():
         process(14, 12, SPAWNED, WORKER, **inherited),
     ]
     job = choose_job(tree(*processes), [])
-    stacks = [spawned_stack(i, rank=2 + i, world_size=4) for i in (0, 1)]
+    stacks = [[spawned_stack(i, rank=2 + i, world_size=4)] for i in (0, 1)]
     assert numbered(job, stacks) == ({12: 2, 13: 3}, 4)
-    by_index = number_ranks(job.ranks, [spawned_stack(1), spawned_stack(0)])
+    by_index = number_ranks(job.ranks, [[spawned_stack(1)], [spawned_stack(0)]])
     assert (by_index.ranks, by_index.world_size) == ([1, 0], None)
     assert "numbered as on their node" in by_index.note
     assert numbered(job) == ({12: None, 13: None}, None)
+
+    # A running process is not read whole at every look, and one that was stopped at none.
+    torn = [[*own, spawned_stack(None), ()] for own in stacks]
+    assert numbered(job, torn) == ({12: 2, 13: 3}, 4)
+    assert numbered(job, [[spawned_stack(0, rank=1, world_size=2)], []]) == ({12: 1, 13: 0}, 2)
+    assert numbered(job, [stacks[0], []]) == ({12: None, 13: None}, 4)
 
 
 @pytest.mark.parametrize("port", [29500, 29501])
