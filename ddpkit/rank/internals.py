@@ -309,6 +309,11 @@ def let_fsdp_take_cpu() -> None:
     wrap(handle, "flat_param_to", lambda move, *args, **kwargs: move(*args, **kwargs, copy=True))
 
 
+def compile_without_kernels(graph: Any, inputs: Any) -> Any:
+    """Trace forward and backward as Inductor does, and run those graphs op by op."""
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
 def traced_file(caller: FrameType) -> str | None:
     """If the caller is torch.compile, working out a constant: the file that it is tracing."""
     if not str(caller.f_globals.get("__name__")).startswith("torch._dynamo.variables."):
@@ -427,6 +432,7 @@ def wrap_group_device(wrapper: Callable[..., Any]) -> None:
 
 wrap_default_device = functools.partial(wrap, torch.utils._device.DeviceContext, "__init__")
 wrap_traced_cuda = functools.partial(wrap, FunctionalTensor, "cuda")
+wrap_inductor = functools.partial(wrap, torch._TorchCompileInductorWrapper, "__call__")
 wrap_ddp_forward_start = functools.partial(wrap, DistributedDataParallel, "_pre_forward")
 wrap_ddp_forward_end = functools.partial(wrap, DistributedDataParallel, "_post_forward")
 wrap_ddp_setup = functools.partial(wrap, DistributedDataParallel, "_ddp_init_helper")

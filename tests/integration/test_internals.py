@@ -79,6 +79,7 @@ NAMES = [
     (torch.serialization, "_open_zipfile_writer"),
     (torch, "_dynamo"),
     (torch, "_inductor"),
+    (torch, "_TorchCompileInductorWrapper"),
     (torch.jit, "_builtins"),
     (torch.utils, "_device"),
     (torch._C, "_distributed_c10d"),

@@ -1,4 +1,4 @@
-"""DDP, FSDP and the gradient scaler, which are handed a GPU or look for one."""
+"""DDP, FSDP, the gradient scaler and the compiler, which are handed a GPU or look for one."""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ddpkit.rank.cpu import tracking
 from ddpkit.rank.cpu.callers import calling_frame
 from ddpkit.rank.cpu.destinations import landing
 from ddpkit.rank.cpu.groups import without
-from ddpkit.rank.cpu.notice import say_once
+from ddpkit.rank.cpu.notice import has_swapped, say_once
 from ddpkit.rank.cpu.routing import is_surely_on_cpu, refuse_cpu_tensors
 from ddpkit.rank.cpu.streams import Stream
 from ddpkit.rank.cpu.tracking import Device
@@ -30,6 +30,7 @@ def swap_wrappers() -> None:
         if not hasattr(torch.cpu.Stream, name):
             setattr(torch.cpu.Stream, name, getattr(Stream, name))
     internals.wrap(torch.amp.GradScaler, "__init__", _scaler)
+    internals.wrap_inductor(_inductor)
 
 
 def _ddp(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -73,3 +74,12 @@ def _scaler(
 ) -> None:
     """It would turn itself off, and FSDP's would then leave out its all_reduce."""
     init(scaler, str(landing(device)), *args, **kwargs)
+
+
+def _inductor(
+    original: Callable[..., Any], backend: Any, graph: Any, inputs: Any, **options: Any
+) -> Any:
+    """Its C++ kernels take minutes to build, and can fail where those for GPUs would not."""
+    if has_swapped() and backend.compiler_name == "inductor":
+        return internals.compile_without_kernels(graph, inputs)
+    return original(backend, graph, inputs, **options)

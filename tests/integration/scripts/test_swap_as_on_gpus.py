@@ -212,6 +212,21 @@ def test_hybrid_sharding_shards_over_the_gpus_of_the_host(script, launch):
     assert_clean(launch(name))
 
 
+def test_a_compiled_model_needs_no_compiler_for_the_cpu(script, launch, monkeypatch):
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+    name = script(f"""{NCCL}
+    class Net(nn.Linear):
+        def forward(self, batch):
+            return (batch @ self.weight + self.bias).sin()
+    model = DDP(Net(4, 4).cuda(), device_ids=[rank])
+    batch = torch.ones(2, 4, device=gpu)
+    (loss := torch.compile(model, mode="reduce-overhead")(batch).sum()).backward()
+    assert torch.allclose(loss, model.module(batch).sum())
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    """)
+    assert_clean(launch(name))
+
+
 @pytest.mark.parametrize(("given", "shown"), [(None, None), ("", "0,1"), ("4,5,6", "4,5,6")])
 def test_visible_devices_agree_with_the_count(script, launch, monkeypatch, given, shown):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
