@@ -13,7 +13,7 @@ LOOP = """
     dist.init_process_group("nccl")
     for _ in range(3 - (rank == 2 and "--uneven" in sys.argv)):
         work = "toy data"
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1).cuda())
 
     dist.barrier()
     print("done", *sys.argv[1:])

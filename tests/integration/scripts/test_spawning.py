@@ -15,7 +15,7 @@ import os, sys, torch, torch.distributed as dist, torch.multiprocessing as mp
 def train(rank, world_size, steps):
     dist.init_process_group("nccl", rank=rank, world_size=world_size)
     for step in range(steps + (rank == 1 and "--bug" in sys.argv)):
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1).cuda())
     dist.barrier()
     dist.destroy_process_group()
 """
