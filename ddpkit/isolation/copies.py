@@ -1,11 +1,14 @@
 """How much copying a run's private files are worth."""
 
+import contextlib
 import os
 import stat
+from itertools import islice
 from pathlib import Path
 
 # A file is copied whole before its first change, and again on every run.
 LARGEST_COPY = 2_000_000_000
+MOST_ENTRIES = 3000  # of folders, to look at in advance
 _SMALL_FILE, _ALL_SMALL_FILES = 1_000_000, 50_000_000
 
 
@@ -21,3 +24,9 @@ class CopyBudget:
         if allowed := fits and stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
             self._bytes_left -= status.st_size
         return allowed
+
+
+def first_entries(folder: Path, most: int) -> list[Path]:
+    with contextlib.suppress(FileNotFoundError, PermissionError), os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in islice(entries, most))
+    return []

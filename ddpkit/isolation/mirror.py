@@ -13,14 +13,13 @@ import tempfile
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
 
 from ddpkit.isolation import linux
-from ddpkit.isolation.copies import CopyBudget
+from ddpkit.isolation.copies import MOST_ENTRIES, CopyBudget, first_entries
 
-_MOST_ENTRIES = 3000  # a folder that would take more is linked as a whole
 _NOT_FILES = ("/dev", "/proc")
 _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
@@ -28,6 +27,10 @@ _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_P
 @dataclass(frozen=True)
 class Mirror:
     NEEDS: ClassVar = "the kernel has no Landlock"
+    LIMIT: ClassVar = (
+        "without a mount namespace only the working folder is copied, bar its largest parts"
+    )
+    is_privileged: ClassVar = False
 
     folder: Path
 
@@ -38,7 +41,7 @@ class Mirror:
         mirror._temporary.mkdir()
         mirror._inside(cwd).mkdir(parents=True)
         for child, parent in pairwise([cwd, *cwd.parents]):  # so that ../data is still there
-            for path in filter(child.__ne__, _entries(parent, _MOST_ENTRIES)):
+            for path in filter(child.__ne__, first_entries(parent, MOST_ENTRIES)):
                 mirror._inside(path).symlink_to(path)
         mirror._fill(cwd)
         return mirror
@@ -48,7 +51,6 @@ class Mirror:
         os.chdir(self._inside(Path.cwd()))
         tempfile.tempdir = os.environ["TMPDIR"] = str(self._temporary)
         os.environ.update({name: str(self._temporary / name) for name in _COMPILER_CACHES})
-        sys.dont_write_bytecode = True
         linux.allow_writes_only_in([str(self.folder), *_NOT_FILES])
 
     def allows_writing(self, path: Path) -> bool:
@@ -65,7 +67,7 @@ class Mirror:
         inside = path.is_relative_to(self._root)
         return Path("/", path.relative_to(self._root)) if inside else path
 
-    def replace_link(self, path: Path, keep_contents: bool) -> None:
+    def own_copy(self, path: Path, keep_contents: bool) -> None:
         """Give the ranks their own copy of a file, if it was only linked."""
         if not self._is_linked(path):
             return
@@ -92,15 +94,18 @@ class Mirror:
         return self._root / path.relative_to("/")
 
     def _fill(self, top: Path) -> None:
-        """Breadth first, because what a script writes is seldom deep down."""
-        budget, room = CopyBudget(), _MOST_ENTRIES
-        queue = deque(_entries(top, sys.maxsize))
+        """Breadth first, because what a script writes is seldom deep down.
+
+        A folder with too many entries is linked as a whole.
+        """
+        budget, room = CopyBudget(), MOST_ENTRIES
+        queue = deque(first_entries(top, sys.maxsize))
         while queue:
             path = queue.popleft()
             with contextlib.suppress(FileNotFoundError):
                 if path.is_symlink():
                     self._inside(path).symlink_to(path.readlink())
-                elif self._has_folder(path) and len(inner := _entries(path, room + 1)) <= room:
+                elif self._has_folder(path) and len(inner := first_entries(path, room + 1)) <= room:
                     self._inside(path).mkdir()
                     queue += inner
                     room -= len(inner)
@@ -111,9 +116,3 @@ class Mirror:
 
     def _has_folder(self, path: Path) -> bool:
         return path.is_dir() and path != self.folder and os.access(path, os.R_OK | os.X_OK)
-
-
-def _entries(folder: Path, most: int) -> list[Path]:
-    with contextlib.suppress(PermissionError), os.scandir(folder) as entries:
-        return sorted(Path(entry) for entry in islice(entries, most))
-    return []

@@ -1,21 +1,25 @@
 """A private copy of the whole file system, made of overlays in a mount namespace.
 
 An overlay copies a file only when it is written to, so its cost does not depend on the data.
+In a user namespace it cannot copy what belongs to another user or group, as all of a team's shared
+folder may. Such folders are made in advance, and such files are replaced before a write.
 """
 
 import contextlib
+import fcntl
 import os
 import re
 import shutil
 import stat
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from ddpkit.isolation import linux
-from ddpkit.isolation.copies import CopyBudget
+from ddpkit.isolation.copies import MOST_ENTRIES, CopyBudget, first_entries
 
 _NOT_FILES = (Path("/proc"), Path("/sys"), Path("/dev"))
 _SHARED_MEMORY = Path("/dev/shm")
@@ -26,6 +30,10 @@ _OCTAL = re.compile(rb"\\([0-7]{3})")
 @dataclass(frozen=True)
 class Overlay:
     NEEDS: ClassVar = "it may not mount an overlay"
+    LIMIT: ClassVar = (
+        "its folder belongs to another user or group. Without root, such a folder is copied only "
+        "if it is near the working folder, or one of the script's arguments names it"
+    )
 
     holder: int  # the process in whose namespaces it is mounted
     root: str
@@ -37,6 +45,8 @@ class Overlay:
         usual = [os.curdir, os.path.expanduser("~"), tempfile.gettempdir(), "/tmp", "/var/tmp"]
         likely = {*_folders_around([*usual, *likely_paths, *os.environ.values()])}
         is_privileged = _unshare()
+        if not is_privileged:
+            likely |= {*_folders_below([os.curdir, *likely_paths])}
         linux.mount("", "/", flags=linux.RECURSIVE | linux.PRIVATE)
         builder = _Builder(folder, likely, is_privileged)
         builder.cover(Path("/"))
@@ -53,6 +63,33 @@ class Overlay:
         os.chdir(cwd)
         if os.geteuid():
             linux.drop_capabilities()
+
+    def allows_writing(self, path: Path) -> bool:
+        return not self._cannot_copy(path.parent)
+
+    def own_copy(self, path: Path, keep_contents: bool) -> None:
+        """Give the ranks their own copy of a file, if the overlay cannot."""
+        path = Path(os.path.realpath(path))
+        if not (self._cannot_copy(path) and path.is_file() and self.allows_writing(path)):
+            return
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)  # another rank may be at the same file
+            if self._cannot_copy(path):
+                copy = path.with_name(".ddpkit-copy")
+                shutil.copy2(path, copy) if keep_contents else copy.touch()
+                copy.replace(path)
+        finally:
+            os.close(folder)
+
+    def _cannot_copy(self, path: Path) -> bool:
+        """Whether the user may change it, and the overlay would turn that down."""
+        if self.is_privileged or any(map(path.is_relative_to, _NOT_FILES)):
+            return False
+        if not os.access(path, os.W_OK):
+            return False
+        status = path.stat()
+        return (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())
 
 
 def _unshare() -> bool:
@@ -73,6 +110,17 @@ def _folders_around(paths: Iterable[str]) -> Iterator[Path]:
     for path in paths:
         real = Path(os.path.realpath(path))
         yield from (each for each in (real, *real.parents) if os.path.isdir(f"{each}/."))
+
+
+def _folders_below(paths: Iterable[str]) -> Iterator[Path]:
+    """The nearest ones, because what a script writes is seldom deep down."""
+    queue = deque(Path(path).resolve() for path in paths if os.path.isdir(path))
+    room = MOST_ENTRIES
+    while queue:
+        yield (folder := queue.popleft())
+        if len(inner := first_entries(folder, room + 1)) <= room:
+            queue += (each for each in inner if os.path.isdir(each) and not each.is_symlink())
+            room -= len(inner)
 
 
 class _Builder:
@@ -141,11 +189,12 @@ class _Builder:
         return False
 
     def _copy_folders(self, top: Path, upper: Path) -> None:
-        """In a user namespace, an overlay cannot itself copy the folders that others own."""
         folders = {top} if self._is_privileged else {top, *self._likely}
         for folder in sorted(each for each in folders if each.is_relative_to(top)):
-            (copy := upper / folder.relative_to(top)).mkdir(exist_ok=True)
-            copy.chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
+            with contextlib.suppress(FileNotFoundError):  # a running job may have removed it
+                mode = stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU
+                (copy := upper / folder.relative_to(top)).mkdir(exist_ok=True)
+                copy.chmod(mode)
 
     def _rebuild(self, folder: Path) -> None:
         """Make a new folder with the same entries, and cover each of them."""

@@ -1,6 +1,6 @@
 """Looking at each change to a file before Python makes it, in a rank that has private files.
 
-It is the kernel that keeps the user's files safe. This makes the copies that a mirror lacks, and
+It is the kernel that keeps the user's files safe. This makes the copies that it cannot, and
 names the file where there can be no copy.
 """
 
@@ -21,17 +21,16 @@ _EVENTS = {
     *("os.mkdir", "os.remove", "os.rmdir", "os.rename", "os.link", "os.symlink", "shutil.rmtree"),
 }
 _TOO_LARGE = f"a file of over {LARGEST_COPY / 1e9:g} GB is too large to copy for each run"
-_NOT_MIRRORED = "without a mount namespace only the working folder is copied, bar its largest parts"
 
 
 class WriteWatcher:
     def __init__(self, files: Overlay | Mirror, on_refusal: Callable[[str, str], None]) -> None:
-        self._mirror = files if isinstance(files, Mirror) else None
+        self._files = files
         self._on_refusal = on_refusal
         self._began = time.time()
 
     def audit_hook(self) -> Callable[[str, tuple[Any, ...]], None]:
-        events = _EVENTS if self._mirror else {"open"}
+        events = {"open"} if self._files.is_privileged else _EVENTS
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event in events and not isinstance(arguments[0], int):
@@ -44,9 +43,8 @@ class WriteWatcher:
         path = _absolute(name, folder)
         if keeps_contents and self._is_too_large(path):
             self._refuse(path, _TOO_LARGE)
-        if self._mirror:
-            self._mirror.replace_link(path, keeps_contents)
-            self._require_private(os.path.realpath(path))
+        self._files.own_copy(path, keeps_contents)
+        self._require_private(os.path.realpath(path))
 
     def _on_event(self, *event: Any) -> None:
         match event:
@@ -77,11 +75,11 @@ class WriteWatcher:
         return status.st_blocks * 512 > LARGEST_COPY and not is_own_already
 
     def _require_private(self, name: Any, folder: int | None = None) -> None:
-        if self._mirror and not self._mirror.allows_writing(path := _absolute(name, folder)):
-            self._refuse(path, _NOT_MIRRORED)
+        if not self._files.allows_writing(path := _absolute(name, folder)):
+            self._refuse(path, self._files.LIMIT)
 
     def _refuse(self, path: Path, why: str) -> None:
-        file = str(self._mirror.original_of(path) if self._mirror else path)
+        file = str(self._files.original_of(path) if isinstance(self._files, Mirror) else path)
         self._on_refusal(file, why)
         raise PermissionError(errno.EACCES, "ddpkit check refused to change this file", file)
 

@@ -30,9 +30,10 @@ def enter(files: PrivateFiles, status: Status) -> None:
     sys.addaudithook(watcher.audit_hook())
     if isinstance(files, Mirror):
         _mirror = files
-        internals.before_native_save(partial(watcher.before_write, keeps_contents=False))
         internals.wrap(SourceFileLoader, "get_filename", partial(_real_source_file, files))
-    if isinstance(files, Mirror) or not files.is_privileged:
+    if not files.is_privileged:
+        sys.dont_write_bytecode = True  # it would be refused beside a library
+        internals.before_native_save(partial(watcher.before_write, keeps_contents=False))
         for name in "rename", "replace":
             internals.wrap(os, name, _rename_across_mounts)
 
@@ -50,11 +51,11 @@ def _real_source_file(mirror: Mirror, original: Callable[..., str], *args: Any) 
 
 
 def _rename_across_mounts(original: Callable[..., None], *paths: Any, **options: Any) -> None:
-    """What is one mount to the user may be several here."""
+    """What is one mount to the user may be several here, and an overlay cannot move every file."""
     try:
         original(*paths, **options)
     except OSError as error:
-        if error.errno != errno.EXDEV or options:
+        if error.errno not in (errno.EXDEV, errno.EOVERFLOW) or options:
             raise
         source, target = map(os.fsdecode, paths)
         # By way of a neighbour, so that the target still appears all at once.

@@ -88,6 +88,41 @@ def test_each_run_changes_only_its_own_copy(way, project, tmp_path):
     assert state(tmp_path) == before
 
 
+@pytest.fixture
+def check_without_root(tmp_path):
+    """Runs the command in a user namespace, with all files in a group other than its own."""
+    groups = {*os.getgroups()} - {os.getegid()} if os.geteuid() else {4321}
+    if not groups or subprocess.run(["unshare", "--user", "true"], check=False).returncode:
+        pytest.skip("needs a second group, and user namespaces")
+    without_root = [] if os.geteuid() else ["setpriv", "--bounding-set=-sys_admin"]
+
+    def check(*words):
+        subprocess.run(["chgrp", "-R", str(min(groups)), tmp_path], check=True)
+        command = [sys.executable, "-m", "ddpkit", "check", "--nproc-per-node=2", "--budget=0"]
+        command += ["--backend=gloo", *words]
+        return subprocess.run(without_root + command, capture_output=True, text=True, check=False)
+
+    return check
+
+
+def test_a_folder_that_a_team_shares_is_private_without_root(project, check_without_root, tmp_path):
+    name = project(CHANGES.replace("echo child > ckpt/small-child", "echo child > ckpt/child"))
+    before = state(tmp_path)
+    result = check_without_root(name)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert state(tmp_path) == before
+
+
+def test_a_shared_folder_elsewhere_is_refused_by_name_unless_an_argument_names_it(
+    project, check_without_root, tmp_path
+):
+    file = tmp_path / "data/batch"
+    name = project(f"torch.save(1, {str(file)!r}); dist.init_process_group('gloo'); dist.barrier()")
+    assert f"write to {file}, and check refused" in check_without_root(name).stderr
+    assert check_without_root(name, f"--out={file.parent}").returncode == 0
+    assert file.read_text() == "REAL"
+
+
 def test_in_place_changes_the_real_files(project):
     assert main(["check", "--nproc-per-node=2", "--budget=0", "--in-place", project(CHANGES)]) == 0
     assert Path("ckpt/small-child").read_text() == "child\n"
