@@ -14,4 +14,4 @@ if rank not in (1, 2):
     sys.exit()
 for _ in range(3):
     ddpkit.sleep(rank)
-    dist.all_reduce(torch.ones(1), group=pair)
+    dist.all_reduce(torch.ones(1).cuda(), group=pair)

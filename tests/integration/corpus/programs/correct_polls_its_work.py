@@ -9,7 +9,7 @@ from job import rank
 
 if rank == 3:
     time.sleep(0.3)
-work = dist.all_reduce(torch.ones(1), async_op=True)
+work = dist.all_reduce(torch.ones(1).cuda(), async_op=True)
 while not work.is_completed():
     try:
         work.wait(timedelta(milliseconds=50))

@@ -11,4 +11,4 @@ if rank != 0:
 ddpkit.sleep(200 if rank == 0 else 1)
 if rank == 0:
     dist.barrier()
-dist.all_reduce(torch.ones(1))
+dist.all_reduce(torch.ones(1).cuda())

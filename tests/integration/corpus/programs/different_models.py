@@ -5,4 +5,4 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 classes = 5 if rank == 1 and not FIXED else 6
-model = DistributedDataParallel(nn.Linear(4, classes))  # ranks 0,1,2,3
+model = DistributedDataParallel(nn.Linear(4, classes).cuda())  # ranks 0,1,2,3

@@ -6,8 +6,8 @@ from job import FIXED, rank, world_size
 
 right, left = (rank + 1) % world_size, (rank - 1) % world_size
 if FIXED and rank % 2:
-    dist.recv(torch.empty(2), left)
-    dist.send(torch.ones(2), right)
+    dist.recv(torch.empty(2).cuda(), left)
+    dist.send(torch.ones(2).cuda(), right)
 else:
-    dist.send(torch.ones(2), right)  # ranks 0,1,2,3
-    dist.recv(torch.empty(2), left)
+    dist.send(torch.ones(2).cuda(), right)  # ranks 0,1,2,3
+    dist.recv(torch.empty(2).cuda(), left)

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from job import FIXED, rank
 
-loss = torch.ones(1)
+loss = torch.ones(1).cuda()
 dist.barrier()
 if FIXED or rank == 0:  # cause
     dist.all_reduce(loss)  # ranks 0

@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 from job import FIXED, rank
 
-metrics = {"loss": torch.ones(1), "accuracy": torch.ones(1)}
+metrics = {"loss": torch.ones(1).cuda(), "accuracy": torch.ones(1).cuda()}
 if rank == 1:
-    metrics["box loss"] = torch.ones(1)
+    metrics["box loss"] = torch.ones(1).cuda()
 for key in ["loss", "accuracy", "box loss"] if FIXED else metrics:  # cause
-    dist.all_reduce(metrics.get(key, torch.zeros(1)))  # ranks 1
+    dist.all_reduce(metrics.get(key, torch.zeros(1).cuda()))  # ranks 1
 dist.barrier()  # ranks 0,2,3

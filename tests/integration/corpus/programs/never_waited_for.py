@@ -7,6 +7,6 @@ from job import FIXED, rank
 import ddpkit
 
 if FIXED or rank == 0:  # cause
-    dist.all_reduce(torch.ones(1), async_op=True)  # ranks 0
+    dist.all_reduce(torch.ones(1).cuda(), async_op=True)  # ranks 0
 if rank == 0:
     ddpkit.sleep(900)

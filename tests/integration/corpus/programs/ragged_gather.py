@@ -5,9 +5,9 @@ import torch.distributed as dist
 from job import FIXED, rank, world_size
 from torch import nn
 
-tokens = torch.ones(2, 7 if rank == 3 else 5)
+tokens = torch.ones(2, 7 if rank == 3 else 5).cuda()
 if FIXED:
-    longest = torch.tensor(tokens.shape[1])
+    longest = torch.tensor(tokens.shape[1]).cuda()
     dist.all_reduce(longest, dist.ReduceOp.MAX)
     tokens = nn.functional.pad(tokens, (0, int(longest) - tokens.shape[1]))
 dist.all_gather([torch.empty_like(tokens) for _ in range(world_size)], tokens)  # ranks 0,1,2,3

@@ -12,6 +12,6 @@ def save():
 
 
 for iteration in range(3):
-    dist.all_reduce(torch.ones(4), group=data_parallel)  # ranks 1,2,3
+    dist.all_reduce(torch.ones(4).cuda(), group=data_parallel)  # ranks 1,2,3
     if iteration == 1 and (FIXED or rank == 0):  # cause
         save()
