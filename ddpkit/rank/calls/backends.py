@@ -4,6 +4,7 @@ Each back end of such a group counts its own calls. Under the CPU swap both are 
 has a twin that takes the calls for the CPU.
 """
 
+import contextlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -18,6 +19,7 @@ Start = Callable[[Any, Any, tuple[Any, ...]], dist.Work | None]
 stand_in: Callable[[Any, tuple[Any, ...]], tuple[tuple[Any, ...], Start]] | None = None
 
 _twins: dict[Any, Any] = {}
+_CONNECTING = timedelta(seconds=10)  # the others are all but done, unless they were cancelled
 
 
 def is_mixed(backend: object) -> bool:
@@ -27,6 +29,15 @@ def is_mixed(backend: object) -> bool:
 def add_host_twin(group: dist.ProcessGroup, store: dist.Store, timeout: timedelta) -> None:
     store = dist.PrefixStore("host", store)
     _twins[group] = internals.unregistered_gloo_group(store, group.rank(), group.size(), timeout)
+    wait_until_all_connected(store, group.size())
+
+
+def wait_until_all_connected(store: dist.Store, size: int) -> None:
+    """Gloo fails on a member that is still connecting if another, which is done, leaves at once."""
+    with contextlib.suppress(RuntimeError):
+        if store.add("connected", 1) == size:
+            store.set("all connected", "")
+        store.wait(["all connected"], _CONNECTING)
 
 
 def host_twin(group: dist.ProcessGroup) -> Any:

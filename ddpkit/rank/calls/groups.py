@@ -99,10 +99,15 @@ class Groups:
         self._default_groups += not dist.is_initialized()
         timeout = call.arguments.get("timeout")
         self._note(call.arguments["group_name"], timeout)
-        if self._in_a_world and isinstance(timeout, timedelta):
+        if not self._in_a_world:
+            return original(*args, **kwargs)
+        if isinstance(timeout, timedelta):
             call.arguments["timeout"] = NEVER
-        with _threads_that_wait_their_turn() if self._in_a_world else contextlib.nullcontext():
-            return original(*call.args, **call.kwargs)
+        with _threads_that_wait_their_turn():
+            group, store = original(*call.args, **call.kwargs)
+        if isinstance(group, dist.ProcessGroup) and "gloo" in dist.get_backend_config(group):
+            backends.wait_until_all_connected(store, group.size())
+        return group, store
 
     def _split(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """`split_group` makes its group in C++, and not in the factory."""

@@ -275,3 +275,20 @@ def test_nothing_of_the_swap_is_in_a_pickle(script, launch, tmp_path):
             assert things[-2] is torch.Tensor.to and vars(things[0]) == {}
     """
     subprocess.run([sys.executable, "-c", load], check=True, timeout=120)
+
+
+def test_a_rank_may_leave_while_another_is_slow_to_connect(script, launch):
+    name = script("""
+    import time
+    files = dist.FileStore("store")
+    class Slow(dist.Store):
+        def set(self, *args): return files.set(*args)
+        def add(self, *args): return files.add(*args)
+        def wait(self, *args): return files.wait(*args)
+        def get(self, key):
+            time.sleep(0.3 * (rank == 0))
+            return files.get(key)
+    dist.init_process_group("nccl", store=(store := Slow()), rank=rank, world_size=4)
+    dist.destroy_process_group()
+    """)
+    assert_clean(launch(name, 4))
