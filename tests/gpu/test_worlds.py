@@ -243,7 +243,8 @@ def test_a_capture_stays_valid_and_the_report_says_what_is_not_seen(nccl):
 
 def test_the_replicas_agree_after_an_abort(nccl, capsys):
     world = nccl()
-    world.run(DDP)
+    # The imitation does not make DDP's copy out of a bucket wait for the average.
+    world.run(DDP.replace("bucket_cap_mb=1", "gradient_as_bucket_view=True"))
     world.run("""
         optimizer = torch.optim.Adam(model.parameters())
         for step in range(2):

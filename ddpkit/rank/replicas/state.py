@@ -80,7 +80,7 @@ def _write_settings(
 def _catch_up(count: StepCount, parameters: list[Any], source: tuple[int, bool]) -> None:
     """The gradients of a step that was copied must not go into the next as well."""
     steps, are_cleared = source
-    if are_cleared and (steps != count.steps or not count.is_sound):
+    if are_cleared:
         for parameter in parameters:
             parameter.grad = None
     count.take_over(steps)
