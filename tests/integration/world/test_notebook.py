@@ -7,6 +7,8 @@ import pytest
 from tests.helpers import eventually, is_gone
 from tests.integration.world.kernel import Kernel
 
+HELPERS = 2  # the fork server, and the process that serves the store
+
 
 def test_without_a_world_it_says_how_to_start_one(shared):
     assert shared.fails("%%ranks\n1") == (
@@ -84,7 +86,7 @@ def test_the_newest_world_is_used_unless_another_is_named(kernel):
 def test_rerunning_the_spawn_cell_leaks_nothing(kernel):
     for _ in range(3):
         kernel.ok("world = ddpkit.spawn(2, backend='gloo')\nworld")  # Out keeps each of them
-    eventually(lambda: len(kernel.processes()) == 1 + 2)
+    eventually(lambda: len(kernel.processes()) == HELPERS + 2)
 
 
 def test_interrupt_returns_with_the_ranks_intact(kernel):
@@ -118,7 +120,7 @@ def test_restarting_the_kernel_leaves_no_process():
     try:
         kernel.ok("import ddpkit; world = ddpkit.spawn(2); world.run('if rank: dist.barrier()');")
         family = kernel.processes()
-        assert len(family) == 3
+        assert len(family) == HELPERS + 2
         kernel.manager.restart_kernel()
         eventually(lambda: all(is_gone(process.pid) for process in family))
     finally:
