@@ -33,6 +33,7 @@ is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 autograd_node: Callable[[], Any] = _C._current_autograd_node
 
 
+@functools.cache
 def c10d_ops() -> dict[str, Any]:
     names = [name[6:] for name in _C._dispatch_get_all_op_names() if name.startswith("c10d::")]
     return {name: getattr(torch.ops.c10d, name).default for name in names if "." not in name}

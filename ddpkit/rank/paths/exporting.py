@@ -7,7 +7,7 @@ source, as TorchScript and Triton do, need nothing.
 import marshal
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -23,10 +23,14 @@ def keep_probes_from_leaving() -> None:
     """Adapt each of those libraries, now or once the program has imported it."""
     wrap(marshal, "dump", _with_original_code)
     wrap(marshal, "dumps", _with_original_code)
-    for name, module in list(sys.modules.items()):
-        if adapt := _adapter_of(name):
-            adapt(module)
+    for name, adapt in preloaded_libraries().items():
+        adapt(sys.modules[name])
     wrap(SourceFileLoader, "create_module", _create_module)
+
+
+@cache
+def preloaded_libraries() -> dict[str, _Adapter]:
+    return {name: adapt for name in list(sys.modules) if (adapt := _adapter_of(name))}
 
 
 def _adapter_of(module: str) -> _Adapter | None:

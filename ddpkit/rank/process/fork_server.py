@@ -25,7 +25,7 @@ import torch.distributed as dist
 
 from ddpkit.rank.process.ending import END_SIGNAL, SECONDS_TO_EXIT
 from ddpkit.rank.process.preloaded import note_preloaded
-from ddpkit.rank.process.start import Descriptors, become_rank, hide_from_compiler
+from ddpkit.rank.process.start import Descriptors, become_rank, prepare_for_ranks
 from ddpkit.rank.process.store import host_store
 from ddpkit.wire import framing
 from ddpkit.wire.messages import Bug, CountGpus, Fork, ProcessEvent
@@ -201,7 +201,7 @@ def _close(*descriptors: int) -> None:
 
 def main(channel: int, parent: int, at_start: Collection[str], with_torch: Collection[str]) -> None:
     """Serve. The last two name the modules that were there before and after `import torch`."""
-    hide_from_compiler()
+    prepare_for_ranks()
     note_preloaded(at_start, with_torch)
     gc.freeze()  # or each rank's collector would copy the pages that they share
     gc.enable()

@@ -19,7 +19,7 @@ from ddpkit.rank.calls.groups import NEVER
 from ddpkit.rank.cpu import sync_batch_norm
 from ddpkit.rank.gpu.devices import share_gpus
 from ddpkit.rank.guard.peers import PeerChannel
-from ddpkit.rank.paths import texts
+from ddpkit.rank.paths import exporting, texts
 from ddpkit.rank.paths.loading import Loader, hide_probes_from_compiler
 from ddpkit.rank.process import private_files
 from ddpkit.rank.process.agent import Agent
@@ -46,8 +46,10 @@ class Descriptors:
     outboxes: list[int]
 
 
-def hide_from_compiler() -> None:
-    """Keep torch.compile out of ddpkit's code. It is slow, so the fork server does it for all."""
+def prepare_for_ranks() -> None:
+    """Do once, in the fork server, what is slow and alike in every rank."""
+    internals.c10d_ops()
+    exporting.preloaded_libraries()
     internals.hide_from_compiler()
     hide_probes_from_compiler()
 
