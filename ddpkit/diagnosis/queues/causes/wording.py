@@ -163,7 +163,8 @@ class Wording:
         advice = (
             f"agree on `{self._condition}` across ranks before line {self.location[-1].line}: "
             f"`flag = torch.tensor(int(bool({self._condition})))`, then "
-            f"`dist.all_reduce(flag, dist.ReduceOp.{op})`, and test `flag`."
+            f"`dist.all_reduce(flag, dist.ReduceOp.{op})`, and test `flag`. "
+            'With NCCL, create `flag` with `device="cuda"`.'
         )
         if self._issuer in SYNC_BATCH_NORM and parting.how == "arm":
             return (
