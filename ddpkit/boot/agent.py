@@ -20,7 +20,7 @@ from . import internals, runs
 from .imports import say
 from .stack import FollowedThread, describe, excerpts, with_counters_only
 
-FORMAT = 1
+FORMAT = 1  # as in trace/envelope.py, which a watched job cannot import
 _LAST_WORDS_SECONDS = 5  # a disk that hangs must not keep the job from ending
 
 

@@ -6,9 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ddpkit.errors import ReadError
-from ddpkit.trace import storage
+from ddpkit.trace import envelope, storage
 
-FORMAT = 1
 # The World methods that a schedule may call.
 MOVES = frozenset(
     ["step", "step_line", "pause", "resume", "run_to", "run_to_divergence", "inject", "remove"]
@@ -37,17 +36,13 @@ class Schedule:
         return "\n".join(map(str, self.moves)) or "(no moves)"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        document = {"ddpkit": "schedule", "format": FORMAT} | asdict(self)
-        storage.save(path, json.dumps(document, indent=1))
+        storage.save(path, json.dumps(envelope.wrap("schedule", **asdict(self)), indent=1))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Schedule":
         try:
             document = json.loads(storage.read_text(path))
-            if document["ddpkit"] != "schedule":
-                raise ValueError(f"it holds a {document['ddpkit']}")
-            if document["format"] > FORMAT:
-                raise ValueError("a newer ddpkit wrote it")
+            envelope.check(document, "schedule")
             moves = tuple(
                 Move(move["method"], dict(move["arguments"])) for move in document["moves"]
             )

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ddpkit.errors import ReadError
-from ddpkit.trace import codec
+from ddpkit.trace import codec, envelope
 from ddpkit.trace.codec import Malformed
 from ddpkit.trace.records import Collective, OnRecord, RankSnapshot
 from ddpkit.trace.storage import FilePath, read_text, write_atomically
 from ddpkit.trace.trace import Trace
 
-FORMAT = 1
 # Every trace file starts with this text, which tells a truncated one from a foreign one.
 MAGIC = '{"ddpkit": "trace"'
 
@@ -20,7 +19,7 @@ def write(trace: Trace, path: FilePath) -> None:
     content = codec.encode(trace)
     if trace.recorded:
         content |= {"origin": "live", "recorded": True}
-    document = {"ddpkit": "trace", "format": FORMAT, "trace": content}
+    document = envelope.wrap("trace", trace=content)
     write_atomically(path, json.dumps(document, allow_nan=False) + "\n")
 
 
@@ -43,21 +42,16 @@ def parse(text: str) -> Trace:
     if not isinstance(document, dict) or document.get("ddpkit") != "trace":
         raise _foreign()
 
-    version = document.get("format")
-    if type(version) is int and version > FORMAT:
-        raise ReadError(
-            f"a newer ddpkit wrote it, in format {version}, and this one reads up to format "
-            f"{FORMAT}. Upgrade ddpkit."
-        )
     try:
-        if version != FORMAT:
-            raise Malformed("it has no valid format number")
+        envelope.check(document, "trace")
         if not isinstance(content := document.get("trace"), dict):
             raise Malformed("it holds no trace")
         trace = _with_origin(codec.decode(content, Trace), content.get("recorded") is True)
         _check_references(trace)
     except Malformed as error:
         raise ReadError(f"the trace file is damaged: {error}.") from None
+    except ReadError as error:
+        raise ReadError(f"{error}.") from None
     return trace
 
 

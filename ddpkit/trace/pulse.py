@@ -14,11 +14,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ddpkit.errors import ReadError
-from ddpkit.trace import codec
-from ddpkit.trace.codec import Malformed
-from ddpkit.trace.storage import read_text
+from ddpkit.trace import codec, envelope
 
-FORMAT = 1
 _MOST_RANKS = 1 << 20
 T = TypeVar("T")
 
@@ -121,16 +118,9 @@ def _of_one_start(pulses: list[Pulse]) -> list[Pulse]:
 
 
 def dumps(progress: Progress) -> str:
-    return json.dumps({"ddpkit": "progress", "format": FORMAT, "progress": codec.encode(progress)})
+    return json.dumps(envelope.wrap("progress", progress=codec.encode(progress)))
 
 
-def read(path: Path, key: str, kind: type[T]) -> T:
-    try:
-        document = json.loads(read_text(path))
-        if document["format"] != FORMAT:
-            raise ReadError(f"{path}: a newer ddpkit wrote it")
-        return codec.decode(document[key], kind)
-    except OSError as error:
-        raise ReadError(f"{path}: {error.strerror}") from None
-    except (Malformed, json.JSONDecodeError, RecursionError, LookupError, TypeError):
-        raise ReadError(f"{path}: it is cut short or damaged") from None
+def read(path: Path, kind: envelope.Kind, record: type[T]) -> T:
+    with envelope.opened(path, kind) as content:
+        return codec.decode(content, record)

@@ -8,14 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddpkit.errors import ReadError
-from ddpkit.trace import codec
-from ddpkit.trace.codec import Malformed
+from ddpkit.trace import codec, envelope
 from ddpkit.trace.records import RankSnapshot
-from ddpkit.trace.storage import read_text
 from ddpkit.trace.words import consecutive
 
-FORMAT = 1
 KEPT = 32  # finished calls in a file
 CLAIM = "ddpkit-job.txt"  # names the run that a folder belongs to
 _CLAIM_SECONDS = 2.0  # between the making of a claim and its content
@@ -62,23 +58,15 @@ def _claim(folder: Path, job: str) -> bool:
 
 
 def dumps(record: RankFile) -> str:
-    return json.dumps({"ddpkit": "rank", "format": FORMAT, "rank": codec.encode(record)})
+    return json.dumps(envelope.wrap("rank", rank=codec.encode(record)))
 
 
 def read(path: Path, keep: int = KEPT) -> RankFile:
     """Of the finished collectives, only the last `keep` are decoded."""
-    try:
-        document = json.loads(read_text(path))
-        if document["format"] != FORMAT:
-            raise ReadError(f"{path}: a newer ddpkit wrote it")
+    with envelope.opened(path, "rank") as content:
         if keep < KEPT:
-            _thin(document["rank"]["rank"], keep)
-        record = codec.decode(document["rank"], RankFile)
-    except OSError as error:
-        raise ReadError(f"{path}: {error.strerror}") from None
-    except (Malformed, json.JSONDecodeError, RecursionError, LookupError, TypeError):
-        raise ReadError(f"{path}: it is cut short or damaged") from None
-    return record
+            _thin(content["rank"], keep)
+        return codec.decode(content, RankFile)
 
 
 def _thin(rank: dict[str, Any], keep: int) -> None:
