@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ddpkit.diagnosis.lessons import FOLDER, NEW_EDITION
+from ddpkit.diagnosis.lessons import FOLDER
 from ddpkit.errors import UsageError
 from ddpkit.trace.words import count
 
@@ -17,7 +17,6 @@ INDEX = "00-index.ipynb"
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _SHIPPED = ("*.ipynb", "logs/*.log", "logs/*.md", "scripts/*.py", "images/*.svg")
-_PRIMER = "00-primer.ipynb"  # the first edition had none
 
 
 def add_parser(
@@ -47,28 +46,12 @@ def add_parser(
 
 def run(options: argparse.Namespace) -> int:
     folder = Path(options.folder).expanduser()
-    course = folder / NEW_EDITION if _holds_first_edition(folder) else folder
-    copied, kept = copy_course(course)
-    if course != folder:
-        print(f"{folder} holds an earlier edition of the course, which stays as it is.")
+    copied, kept = copy_course(folder)
     left = f", and left {count(kept, 'file')} as found" if kept else ""
-    print(f"Copied {count(copied, 'file')} to {course}{left}.", flush=True)
+    print(f"Copied {count(copied, 'file')} to {folder}{left}.", flush=True)
     if not options.copy_only:
-        _become_jupyterlab(folder, (course / INDEX).relative_to(folder), options)
+        _become_jupyterlab(folder, options)
     return 0
-
-
-def _holds_first_edition(folder: Path) -> bool:
-    """Its notebooks link to each other and share names with today's, so the two stay apart."""
-    if os.path.lexists(folder / NEW_EDITION / INDEX):
-        return True
-    try:
-        index = (folder / INDEX).read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        index = ""
-    renamed = "04-validation-on-rank-0.ipynb"
-    has_signs = renamed in index or os.path.lexists(folder / renamed)
-    return has_signs and not os.path.lexists(folder / _PRIMER)
 
 
 def copy_course(folder: Path) -> tuple[int, int]:
@@ -99,13 +82,13 @@ def _unrun(file: Path) -> bytes:
     return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
 
 
-def _become_jupyterlab(folder: Path, index: Path, options: argparse.Namespace) -> NoReturn:
+def _become_jupyterlab(folder: Path, options: argparse.Namespace) -> NoReturn:
     """In place of this process, so that Ctrl+C and signals reach the server directly."""
     command = [
         *(sys.executable, "-m", "jupyterlab"),
         "--ip=127.0.0.1",
         f"--ServerApp.root_dir={folder.resolve()}",
-        f"--LabApp.default_url=/lab/tree/{index.as_posix()}",
+        f"--LabApp.default_url=/lab/tree/{INDEX}",
         *["--no-browser"] * options.no_browser,
         *["--allow-root"] * options.allow_root,
         *[f"--port={options.port}"] * (options.port is not None),

@@ -1,7 +1,6 @@
 """The lessons that help texts point to, by the name of their notebook."""
 
 FOLDER = "ddpkit-course"  # where `ddpkit lab` puts the course by default
-NEW_EDITION = "new-edition"  # where it goes inside a folder that holds an earlier edition
 
 PAIRING = "Lesson: 02-how-collectives-pair-up."
 SLOW_EVALUATION = "Lesson: 03-a-timeout-after-an-epoch."

@@ -33,8 +33,9 @@ def _lockstep(name: str, times: int, tallies: list[Tally]) -> list[tuple[Call, .
 
 
 def _logged_mean(tallies: list[Tally]) -> str:
-    # In a notebook without the variable, it is rank 0 that logs.
-    loggers = [r for r, tally in enumerate(tallies) if tally.variables.get("is_logging")] or [0]
+    loggers = [r for r, tally in enumerate(tallies) if tally.variables.get("is_logging")]
+    if not loggers:
+        raise NotYet("`is_logging` is true on no rank, so no rank would log the mean.")
     for calls in _lockstep("mean_loss", 3, tallies):
         losses = [sum(numbers(call.arguments[:1])) for call in calls]
         if len(set(losses)) == 1:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from ddpkit.diagnosis.lessons import FOLDER, NEW_EDITION
+from ddpkit.diagnosis.lessons import FOLDER
 from ddpkit.views.markup import tag
 
 _NAMED = re.compile(r"(?<=Lesson:)(\s+)(\d\d-[a-z0-9-]+)")
@@ -32,5 +32,5 @@ def linked(text: str) -> Markup:
 
 def _find(notebook: str) -> str | None:
     places = [Path(), *(Path(*[os.pardir] * up, FOLDER) for up in range(3))]
-    paths = (place / edition / notebook for place in places for edition in ("", NEW_EDITION))
+    paths = (place / notebook for place in places)
     return next((path.as_posix() for path in paths if os.path.isfile(path)), None)

@@ -230,6 +230,7 @@ CHEATS = {
     "synced-logging": {
         "def mean_loss(loss): return loss": "the ranks' mean is",
         "def mean_loss(x): dist.reduce(x, dst=0); return x / 4": "gave rank 2",
+        "is_logging = False": "true on no rank",
     },
     "slow-evaluation": {
         "def after_epoch(epoch): evaluate(epoch, 0)": "epoch 0, split 1-8",

@@ -1,16 +1,13 @@
 """Reading the shipped notebooks. The cells that tests need have ids that say what they are."""
 
-import json
 import re
 from functools import cache
 
 import nbformat
 
-from tools.refresh_notebooks import NOTEBOOKS, ROOT
+from tools.refresh_notebooks import NOTEBOOKS
 
 PATHS = sorted(NOTEBOOKS.glob("*.ipynb"))
-# The first edition's names, and its code for the exercises whose programs have changed most.
-FIRST_EDITION = json.loads((ROOT / "tests/samples/course-7e61fdd.json").read_bytes())
 
 
 @cache

@@ -6,7 +6,7 @@ import ddpkit
 from ddpkit import lessons
 from ddpkit.lessons.checking import EXERCISES
 from tests.course.attempts import BEYOND_THE_CHECK, CHEATS, FIXES, on_error
-from tests.course.notebooks import FIRST_EDITION, fenced, lesson_of, rank_code
+from tests.course.notebooks import fenced, lesson_of, rank_code
 from tests.helpers import pids, states
 
 # The kind that the starter gives, and words from the reason why the tempting fix fails.
@@ -135,18 +135,6 @@ def test_a_fix_that_the_check_cannot_follow_is_not_called_wrong(exercise):
 
         assert feedback.passed is None
         assert reason in feedback.headline
-
-
-def test_the_first_editions_exercises_are_all_there():
-    assert set(FIRST_EDITION["exercises"]) <= set(EXERCISES)
-
-
-@pytest.mark.parametrize("exercise", FIRST_EDITION["solved"])
-def test_the_first_editions_solutions_still_pass(exercise):
-    with start(exercise).world as world:
-        world.run("\n".join(FIRST_EDITION["solved"][exercise]))
-        feedback = lessons.check(world, exercise)
-        assert feedback.passed, feedback
 
 
 def test_a_rank_that_dies_is_named():

@@ -13,7 +13,7 @@ from hatchling.builders.wheel import WheelBuilder
 
 from ddpkit.cli import main
 from ddpkit.cli.lab import INDEX
-from tests.course.notebooks import FIRST_EDITION, PATHS, cells
+from tests.course.notebooks import PATHS, cells
 from tests.helpers import eventually
 from tools.refresh_notebooks import NOTEBOOKS, ROOT
 
@@ -49,19 +49,6 @@ def test_a_second_copy_keeps_edits_and_restores_what_was_deleted(tmp_path, capsy
     assert edited.read_text() == "my work"
     assert deleted.exists()
     assert "Copied 1 file " in capsys.readouterr().out
-
-
-def test_an_earlier_edition_stays_as_it_is_beside_the_new_one(tmp_path, capsys):
-    mine = [tmp_path / f"{name}.ipynb" for name in FIRST_EDITION["notebooks"]]
-    for path in mine:
-        path.write_text("my work")
-
-    for _ in range(2):
-        assert main(["lab", str(tmp_path), "--copy-only"]) == 0
-        assert "holds an earlier edition" in capsys.readouterr().out
-        assert sorted(tmp_path.glob("*.ipynb")) == mine
-        assert {path.read_text() for path in mine} == {"my work"}
-        assert_holds_the_course(tmp_path / "new-edition")
 
 
 def test_make_lab_opens_a_copy_with_jupyters_options(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import ddpkit
 from ddpkit.cli.lab import INDEX
 from ddpkit.diagnosis import lessons as lesson_names
 from ddpkit.lessons.checking import EXERCISES
-from tests.course.notebooks import FIRST_EDITION, PATHS, cells, fenced, lesson_of, rank_code
+from tests.course.notebooks import PATHS, cells, fenced, lesson_of, rank_code
 from tests.helpers import eventually, is_gone, states
 from tools.draw_diagrams import IMAGES, diagrams
 from tools.refresh_notebooks import NOTEBOOKS, ROOT, machine_paths, over_unix_sockets, refresh
@@ -138,12 +138,6 @@ def test_the_index_and_the_help_texts_name_real_notebooks():
     named = {text for text in vars(lesson_names).values() if str(text).startswith("Lesson: ")}
     assert named
     assert named <= {f"Lesson: {path.stem}." for path in PATHS}
-
-
-def test_the_index_leads_from_each_older_name_to_its_lesson():
-    index = "\n".join(cells(NOTEBOOKS / INDEX).values())
-    for name in set(FIRST_EDITION["notebooks"]) - {path.stem for path in PATHS}:
-        assert re.search(rf"`{name}` \| \[.*\]\({name[:3]}", index), name
 
 
 def test_each_diagram_is_up_to_date_and_in_a_lesson():

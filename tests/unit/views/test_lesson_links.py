@@ -14,7 +14,7 @@ def shown():
     return Report(world_size=2, findings=[finding])._repr_html_()
 
 
-@pytest.mark.parametrize("folder", ["", "ddpkit-course/", "../ddpkit-course/", "new-edition/"])
+@pytest.mark.parametrize("folder", ["", "ddpkit-course/", "../ddpkit-course/"])
 def test_a_lesson_links_to_the_nearest_copy(tmp_path, monkeypatch, folder):
     here = tmp_path / "work"
     here.mkdir()
