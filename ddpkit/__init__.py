@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ddpkit.checking import check
     from ddpkit.control.schedule import Schedule
 
+__version__ = "0.2.0"
+
 __all__ = [
     "DdpkitError",
     "RankError",

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from ddpkit import __version__
 from ddpkit.cli import attach, check, explain, lab, run, watch
 from ddpkit.errors import DdpkitError, describe_bug
 
@@ -18,6 +19,7 @@ COMMANDS = [attach, watch, explain, run, check, lab]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ddpkit", description="Debug PyTorch distributed hangs.")
+    parser.add_argument("--version", action="version", version=f"ddpkit {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         command.add_parser(commands).set_defaults(run=command.run)
