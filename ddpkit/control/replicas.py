@@ -10,7 +10,7 @@ from typing import Any
 
 from ddpkit.control.rank_set import RankSet
 from ddpkit.errors import StateError
-from ddpkit.trace.words import count, name_ranks
+from ddpkit.trace.words import count, listed, name_ranks
 from ddpkit.wire import replicas as m
 
 _ANSWER_TIMEOUT = 300.0
@@ -26,12 +26,12 @@ class _NoAnswerError(Exception):
 def reconcile(ranks: RankSet) -> list[str]:
     """Copy each model's furthest replica to the others. Gives sentences on what was done."""
     try:
-        listed = _ask(ranks, ranks.everyone, m.ListReplicas())
+        held = _ask(ranks, ranks.everyone, m.ListReplicas())
     except _NoAnswerError as error:
         raise StateError(f"The ranks were unwound, but {error}.") from None
     told = []
-    for model in dict.fromkeys(model for replicas in listed.values() for model in replicas):
-        progress = {rank: listed[rank][model] for rank in model.members if model in listed[rank]}
+    for model in dict.fromkeys(model for replicas in held.values() for model in replicas):
+        progress = {rank: held[rank][model] for rank in model.members if model in held[rank]}
         if len(progress) > 1 and any(each.was_trained for each in progress.values()):
             try:
                 told.append(_reconcile(ranks, model, progress))
@@ -61,8 +61,8 @@ def _reconcile(ranks: RankSet, model: m.ModelKey, progress: _ByRank) -> str | No
     parts = [part for part in sums[source] if any(part in each for each in differing.values())]
     if (why := _why_apart(progress, source, list(differing), parts)) is None:
         return (
-            f"The replicas of {name} differ in their {_listed(parts)} after equally many steps, so "
-            f"the cancel is not the reason, and they were left so. {_REBUILD}"
+            f"The replicas of {name} differ in their {_name_parts(parts)} after equally many "
+            f"steps, so the cancel is not the reason, and they were left so. {_REBUILD}"
         )
 
     others = [rank for rank in progress if rank != source]
@@ -71,7 +71,7 @@ def _reconcile(ranks: RankSet, model: m.ModelKey, progress: _ByRank) -> str | No
         _ask(ranks, others, m.WriteReplica(model, labels, start, piece))
         start += len(piece)
     return (
-        f"{why}. ddpkit copied the {_listed(parts)} from rank {source} to "
+        f"{why}. ddpkit copied the {_name_parts(parts)} from rank {source} to "
         f"{name_ranks(differing)}, so the replicas of {name} agree again."
     )
 
@@ -98,9 +98,8 @@ def _why_apart(
     return None
 
 
-def _listed(parts: list[m.Part]) -> str:
-    *rest, last = (part if part == "weights" else f"{part} state" for part in parts)
-    return f"{', '.join(rest)} and {last}" if rest else last
+def _name_parts(parts: list[m.Part]) -> str:
+    return listed(part if part == "weights" else f"{part} state" for part in parts)
 
 
 def _ask(ranks: RankSet, asked: Iterable[int], question: m.ReplicaQuestion) -> dict[int, Any]:

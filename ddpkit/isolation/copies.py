@@ -1,7 +1,8 @@
-"""How much copying a run's private files are worth."""
+"""Copying for a run's private files, and how much of it they are worth."""
 
 import contextlib
 import os
+import shutil
 import stat
 from itertools import islice
 from pathlib import Path
@@ -24,6 +25,15 @@ class CopyBudget:
         if allowed := fits and stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
             self._bytes_left -= status.st_size
         return allowed
+
+
+def replace_with_copy(path: Path, draft: Path, keep_contents: bool) -> None:
+    """By way of `draft`, so that no other rank finds half a file."""
+    if keep_contents:
+        shutil.copy2(path, draft)
+    else:
+        draft.touch()
+    draft.replace(path)
 
 
 def first_entries(folder: Path, most: int) -> list[Path]:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ddpkit.isolation import linux
-from ddpkit.isolation.copies import MOST_ENTRIES, CopyBudget, first_entries
+from ddpkit.isolation.copies import MOST_ENTRIES, CopyBudget, first_entries, replace_with_copy
 
 _NOT_FILES = ("/dev", "/proc")
 _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -74,9 +74,7 @@ class Mirror:
         with open(self.folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # another rank may be at the same file
             if self._is_linked(path):
-                copy = self.folder / "copy"
-                shutil.copy2(path, copy) if keep_contents else copy.touch()
-                copy.replace(path)
+                replace_with_copy(path, self.folder / "copy", keep_contents)
 
     def _is_linked(self, path: Path) -> bool:
         is_file = path.is_relative_to(self._root) and os.path.isfile(path)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ddpkit.isolation import linux
-from ddpkit.isolation.copies import MOST_ENTRIES, CopyBudget, first_entries
+from ddpkit.isolation.copies import MOST_ENTRIES, CopyBudget, first_entries, replace_with_copy
 
 _NOT_FILES = (Path("/proc"), Path("/sys"), Path("/dev"))
 _SHARED_MEMORY = Path("/dev/shm")
@@ -76,9 +76,7 @@ class Overlay:
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)  # another rank may be at the same file
             if self._cannot_copy(path):
-                copy = path.with_name(".ddpkit-copy")
-                shutil.copy2(path, copy) if keep_contents else copy.touch()
-                copy.replace(path)
+                replace_with_copy(path, path.with_name(".ddpkit-copy"), keep_contents)
         finally:
             os.close(folder)
 

@@ -74,17 +74,21 @@ def swap_devices(gpus: Gpus) -> None:
     internals.wrap_everywhere(dist.new_subgroups, partial(_new_subgroups, gpus))
 
 
+def _ranks_on_host(gpus: Gpus) -> int:
+    return min(gpus.device_count(), dist.get_world_size())
+
+
 def _count_for_torch(gpus: Gpus, original: Callable[[], int]) -> int:
     if is_program_asking() or not dist.is_initialized():
         return original()
-    return min(gpus.device_count(), dist.get_world_size())
+    return _ranks_on_host(gpus)
 
 
 def _new_subgroups(
     gpus: Gpus, original: Callable[..., Any], group_size: int | None = None, *args: Any, **kw: Any
 ) -> Any:
     if group_size is None:
-        group_size = min(gpus.device_count(), dist.get_world_size())
+        group_size = _ranks_on_host(gpus)
     return original(group_size, *args, **kw)
 
 

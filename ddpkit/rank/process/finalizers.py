@@ -14,6 +14,7 @@ from types import FrameType, FunctionType, ModuleType
 
 from ddpkit.boot.stack import current_frames
 from ddpkit.rank import frames
+from ddpkit.rank.paths import static
 
 # Everything can be reached through these, so what they refer to is not theirs to finish.
 _SHARED = (ModuleType, type, FunctionType, FrameType)
@@ -92,7 +93,8 @@ def _take_contents(roots: Iterable[object], unseen: set[int]) -> list[object]:
 
 
 def _finalizer(class_: type) -> object:
-    return next((vars(each)["__del__"] for each in class_.__mro__ if "__del__" in vars(each)), None)
+    found = static.member(class_, "__del__")
+    return None if found is static.MISSING else found
 
 
 def _is_output_file(value: object) -> bool:
